@@ -1,0 +1,56 @@
+// Takes a request from a front end: finds out where its memory is, picks the stream and runs it.
+#pragma once
+
+#include <optional>
+
+#include "core/backend.hpp"
+#include "core/busy_streams.hpp"
+#include "core/request.hpp"
+#include "core/stream.hpp"
+
+namespace devbuf {
+
+// A `stream=` argument. A handle is looked up late, since that calls the driver.
+struct stream_choice {
+  stream* known = nullptr;
+  std::optional<stream_handle> handle;
+  int ordinal = cpu_ordinal;  // of a default handle, where the caller or the stream object said
+
+  bool given() const noexcept { return known || handle; }
+
+  // `fallback` is the device of a default handle that names none.
+  shared<stream> resolve(int fallback = cpu_ordinal) const;
+};
+
+// Refuses the numbers that cannot be handles. The driver would crash on them.
+stream_handle check_handle(stream_handle handle);
+
+// Refuses a cpu stream for memory of that GPU. It calls no driver.
+void check_stream_reaches(const stream_choice& choice, int ordinal);
+
+// Without a stream, the request is finished on return.
+void perform(request& work, const stream_choice& choice, interrupter& stop);
+
+// Settles where each region is, and returns the ordinal of the first that is GPU memory.
+int locate(request& work, const stream_choice& choice);
+
+// Settles a view's `where` and `ordinal`. Host memory is looked up only if some library has started
+// the driver. Returns the pin that must be held with it, if any.
+shared<owner> locate(view& array);
+
+// Whether a small operation on these host bytes can be done on the spot, with the GIL held.
+inline bool needs_no_ordering(const view& array, const stream_choice& choice) noexcept {
+  const bool ours = array.where == place::pageable || array.immutable;
+  if (!ours && array.where != place::some_host) return false;
+  if (choice.known)
+    return choice.known->home.ordinal == cpu_ordinal && choice.known->jobs().empty();
+  return !choice.handle && !busy_streams::any() && (ours || !back_ends.gpus_if_started());
+}
+
+// Orders an export of a located array after devbuf's queued work on its bytes, and after its
+// producer's stream. `consumer` waits, or with none, the calling thread. Returns whether the
+// consumer has anything to wait for.
+bool order_export(const view& array, std::optional<stream_handle> producer, stream* consumer,
+                  interrupter& stop);
+
+}  // namespace devbuf

@@ -1,0 +1,77 @@
+// The one error type of the C++ layers. Each boundary translates it once.
+#pragma once
+
+#include <concepts>
+#include <cstdint>
+#include <exception>
+#include <string>
+#include <string_view>
+#include <utility>
+
+namespace devbuf {
+
+enum class failure : std::uint8_t {
+  type,
+  value,
+  overflow,
+  index,
+  buffer,
+  attribute,
+  end_of_data,
+  runtime,
+  cuda,
+  memory
+};
+
+// What the CUDA driver said. `fatal` means that the context is dead and nothing more will run.
+struct driver_status {
+  int code = 0;
+  const char* name = "";
+  bool fatal = false;
+};
+
+class error : public std::exception {
+ public:
+  error(failure kind, std::string message, driver_status status = {})
+      : kind_(kind), status_(status), message_(std::move(message)) {}
+
+  failure kind() const noexcept { return kind_; }
+  const driver_status& status() const noexcept { return status_; }
+  const char* what() const noexcept override { return message_.c_str(); }
+
+  // Says where the error arose, such as "piece 3".
+  void prefix(const std::string& where) { message_.insert(0, where + ": "); }
+
+ private:
+  failure kind_;
+  driver_status status_;
+  std::string message_;
+};
+
+struct hex {
+  std::uintptr_t value;
+};
+
+void append_text(std::string& text, std::string_view part);
+void append_text(std::string& text, hex part);
+void append_text(std::string& text, std::integral auto part) { text += std::to_string(part); }
+
+template <class... Parts>
+std::string concat(const Parts&... parts) {
+  std::string text;
+  (append_text(text, parts), ...);
+  return text;
+}
+
+template <class... Parts>
+[[noreturn, gnu::cold, gnu::noinline]] void fail(failure kind, const Parts&... parts) {
+  throw error(kind, concat(parts...));
+}
+
+// Refuses a call that a CUDA graph cannot hold. The capture stays valid.
+[[noreturn]] void refuse_capture(std::string_view what, std::string_view remedy);
+
+// For clean-up that has nobody to throw to. Call it in a catch block.
+void report_unraisable(const char* during) noexcept;
+
+}  // namespace devbuf

@@ -1,0 +1,94 @@
+#include "core/host_bytes.hpp"
+
+#include <algorithm>
+#include <cstring>
+
+#ifdef __x86_64__
+#include <immintrin.h>
+#endif
+
+namespace devbuf {
+namespace {
+
+#ifdef __x86_64__
+constexpr std::size_t line = 64;
+
+// Writes whole cache lines; `dst` is aligned to one.
+[[gnu::target("avx2")]] void stream_lines(std::byte* dst, const std::byte* src,
+                                          std::size_t size) noexcept {
+  // The hardware prefetcher stops at the end of each page.
+  constexpr std::size_t lookahead = 2048;
+  for (std::size_t i = 0; i < size; i += line) {
+    __builtin_prefetch(host_pointer(address_of(src) + i + lookahead), 0, 2);
+    const auto* const from = reinterpret_cast<const __m256i*>(src + i);
+    auto* const to = reinterpret_cast<__m256i*>(dst + i);
+    const __m256i low = _mm256_loadu_si256(from);
+    const __m256i high = _mm256_loadu_si256(from + 1);
+    _mm256_stream_si256(to, low);
+    _mm256_stream_si256(to + 1, high);
+  }
+}
+
+bool try_streaming(std::byte* dst, const std::byte* src, std::size_t size) noexcept {
+  constexpr std::size_t shortest = 8 * line;
+  if (size < shortest || !__builtin_cpu_supports("avx2")) return false;
+  const std::size_t head = -address_of(dst) % line;
+  const std::size_t body = (size - head) / line * line;
+  std::memcpy(dst, src, head);
+  stream_lines(dst + head, src + head, body);
+  std::memcpy(dst + head + body, src + head + body, size - head - body);
+  return true;
+}
+#else
+bool try_streaming(std::byte*, const std::byte*, std::size_t) noexcept { return false; }
+#endif
+
+// A constant width turns each memcpy into one move.
+template <std::size_t Width>
+void copy_narrow_rows(const rows& part) noexcept {
+  for_each_row(part, [](address dst, address src) {
+    std::memcpy(host_pointer(dst), host_pointer(src), Width);
+  });
+}
+
+}  // namespace
+
+void copy_bytes(address dst, address src, std::size_t size, stores how) noexcept {
+  if (how == stores::streaming && try_streaming(host_pointer(dst), host_pointer(src), size)) return;
+  std::memcpy(host_pointer(dst), host_pointer(src), size);
+}
+
+void copy_walks(const walk& dst, const walk& src, std::size_t begin, std::size_t end,
+                stores how) noexcept {
+  for_each_rows(dst, src, begin, end, [how](const rows& part) {
+    switch (part.width) {
+      case 1: return copy_narrow_rows<1>(part);
+      case 2: return copy_narrow_rows<2>(part);
+      case 4: return copy_narrow_rows<4>(part);
+      case 8: return copy_narrow_rows<8>(part);
+      case 16: return copy_narrow_rows<16>(part);
+      default:
+        for_each_row(part,
+                     [&](address to, address from) { copy_bytes(to, from, part.width, how); });
+    }
+  });
+}
+
+void finish_stores([[maybe_unused]] stores how) noexcept {
+#ifdef __x86_64__
+  if (how == stores::streaming) _mm_sfence();
+#endif
+}
+
+void fill_bytes(address dst, std::size_t size, const pattern& value) noexcept {
+  std::byte* const out = host_pointer(dst);
+  if (value.width() == 1) {
+    std::memset(out, static_cast<int>(*value.data()), size);
+    return;
+  }
+  std::size_t done = std::min(size, value.width());
+  std::memcpy(out, value.data(), done);
+  for (; done < size; done *= 2) std::memcpy(out + done, out, std::min(done, size - done));
+}
+
+}  // namespace devbuf

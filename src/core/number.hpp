@@ -1,0 +1,26 @@
+// Stores a plain number as one item of an element type.
+#pragma once
+
+#include <cstdint>
+
+#include "core/dtype.hpp"
+#include "core/pattern.hpp"
+
+namespace devbuf {
+
+// Libraries differ in how they round to a narrow float.
+enum class rounding : std::uint8_t {
+  numpy,  // once, from the double; too large a value becomes infinite
+  torch,  // through float32; too large a value is an error
+};
+
+// These throw an OverflowError for a value out of range, and a TypeError for a type that cannot
+// take such a number.
+void encode_integer(pattern& out, const dtype& type, bool negative, std::uint64_t magnitude,
+                    rounding rule);
+void encode_real(pattern& out, const dtype& type, double value, rounding rule);
+void encode_complex(pattern& out, const dtype& type, double real, double imag, rounding rule);
+
+bool takes_reals(const dtype& type) noexcept;
+
+}  // namespace devbuf

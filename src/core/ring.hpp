@@ -1,0 +1,54 @@
+// A first-in, first-out queue that stops allocating once it has grown to its working size.
+#pragma once
+
+#include <algorithm>
+#include <bit>
+#include <cstddef>
+#include <cstdint>
+#include <utility>
+#include <vector>
+
+namespace devbuf {
+
+// An element keeps its position, a number that only grows, for as long as it is in the queue.
+template <class T>
+class ring {
+ public:
+  std::uint64_t first() const noexcept { return first_; }
+  std::uint64_t end() const noexcept { return end_; }
+  std::size_t size() const noexcept { return end_ - first_; }
+  bool empty() const noexcept { return first_ == end_; }
+  T& operator[](std::uint64_t position) noexcept { return slots_[position & mask_]; }
+
+  // After this, `count` pushes cannot fail.
+  void reserve_more(std::size_t count) {
+    if (size() + count > slots_.size()) [[unlikely]]
+      grow(size() + count);
+  }
+  void push(T item) noexcept { (*this)[end_++] = std::move(item); }
+  void pop() noexcept { (*this)[first_++] = T(); }
+
+  // Gives back the memory that one huge burst left behind.
+  void shrink() noexcept {
+    if (empty() && slots_.size() > kept_slots) slots_ = std::vector<T>();
+  }
+
+ private:
+  static constexpr std::size_t first_slots = 64;
+  static constexpr std::size_t kept_slots = 1 << 16;
+
+  [[gnu::noinline]] void grow(std::size_t count) {
+    std::vector<T> larger(std::bit_ceil(std::max(count, first_slots)));
+    const std::size_t mask = larger.size() - 1;
+    for (std::uint64_t i = first_; i != end_; ++i) larger[i & mask] = std::move((*this)[i]);
+    slots_ = std::move(larger);
+    mask_ = mask;
+  }
+
+  std::vector<T> slots_;
+  std::size_t mask_ = 0;
+  std::uint64_t first_ = 0;
+  std::uint64_t end_ = 0;
+};
+
+}  // namespace devbuf

@@ -1,0 +1,103 @@
+// How a stream takes holds, and when it lets them go.
+#include "core/stream.hpp"
+
+#include "core/busy_streams.hpp"
+#include "core/error.hpp"
+
+namespace devbuf {
+
+template <class Source>
+[[gnu::always_inline]] inline void stream::add_holds(std::size_t count, Source source) {
+  // Spreads the cost of looking at events, and bounds the holds of a stream nobody waits on.
+  constexpr position holds_per_collection = 512;
+
+  const position seen = holds_.end();
+  bool covered = false;
+  try {
+    covered = holds_.add(count, source, is_shared() ? mark(false) : shared<event>(), seen);
+  } catch (...) {
+    // The work is queued and nothing tracks it: wait it out, or failing that, leak.
+    if (!block()) source([](shared<owner>&& keep, extent) { keep.detach(); });
+    throw;
+  }
+  if (!enlisted_.load(std::memory_order_relaxed)) [[unlikely]]
+    busy_streams::enlist(*this);
+  const bool due = seen >= next_collection_.load(std::memory_order_relaxed);
+  if (due) [[unlikely]] {
+    next_collection_.store(seen + holds_per_collection, std::memory_order_relaxed);
+    holds_.collect();
+  }
+  if (!covered && (due || is_shared())) [[unlikely]]
+    seal();
+}
+
+void stream::hold_operands(request& work) {
+  add_holds(work.dsts.size() + work.srcs.size() + work.temporaries.size(), [&](auto add) {
+    work.for_each_region([&](region& part) {
+      if (part.at.where != place::pageable) add(std::move(part.keep), part.span);
+    });
+  });
+}
+
+void stream::keep(std::span<shared<owner>> owners, bool captured) {
+  if (captured) return keep_in_graph({owners.begin(), owners.end()});
+  add_holds(owners.size(), [&](auto add) {
+    for (shared<owner>& each : owners) add(std::move(each), {});
+  });
+}
+
+// Records an event that covers every hold so far.
+void stream::seal() {
+  const position upto = holds_.end();
+  try {
+    holds_.add_mark(mark(false), upto);
+  } catch (...) {
+    // On a shared stream there will be no second chance.
+    if (is_shared() && block()) holds_.retire(upto);
+    throw;
+  }
+}
+
+void stream::collect() noexcept {
+  holds_.collect();
+  // A stream that is still behind an older event may be full, and recording on it would block.
+  if (holds_.empty() || is_shared() || holds_.has_marks()) return;
+  const std::unique_lock guard(sealing_, std::try_to_lock);
+  if (!guard || is_shared()) return;
+  try {
+    if (!retire_if(holds_.end(), [&] { return idle(); })) seal();
+  } catch (const std::exception&) {
+    return;  // a wait reports it, and the next round tries again
+  }
+}
+
+shared<event> stream::cover(position upto, interrupter& stop) {
+  for (backoff waiting(stop); holds_.retired() < upto; waiting.pause()) {
+    if (shared<event> point = holds_.covering(upto)) return point;
+    // On a shared stream, the call that took these holds is about to record the event itself.
+    const std::scoped_lock guard(sealing_);
+    if (!is_shared()) seal();
+  }
+  return {};
+}
+
+void stream::settle(const receipt& issued, const std::exception_ptr& problem) noexcept {
+  try {
+    retire_if(issued.upto, [&] {
+      if (problem) std::rethrow_exception(problem);
+      return true;
+    });
+  } catch (const std::exception&) {
+    return;  // the listener has it
+  }
+}
+
+bool stream::poll(event& point, position upto) {
+  return retire_if(upto, [&] { return point.done(); });
+}
+
+void stream::wait_for(event& point, position upto, interrupter& stop) {
+  wait_until(stop, [&] { return poll(point, upto); });
+}
+
+}  // namespace devbuf

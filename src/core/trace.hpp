@@ -1,0 +1,32 @@
+// DEVBUF_TRACE: one line for each operation, with the routes that it took.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+
+namespace devbuf {
+
+enum class route : std::uint8_t { memset, memcpy, pitched, peer, kernel, staged, host };
+
+// Set by the front end when it is loaded.
+inline constinit bool tracing = false;
+
+class tally {
+ public:
+  void count(route taken, std::size_t bytes) noexcept {
+    ++totals_[static_cast<std::size_t>(taken)].times;
+    totals_[static_cast<std::size_t>(taken)].bytes += bytes;
+  }
+
+  void print(const char* operation, int ordinal) const;
+
+ private:
+  struct total {
+    std::size_t times = 0;
+    std::size_t bytes = 0;
+  };
+  std::array<total, 7> totals_;
+};
+
+}  // namespace devbuf

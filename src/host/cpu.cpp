@@ -1,0 +1,123 @@
+#include "host/cpu.hpp"
+
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <chrono>
+#include <cstdlib>
+#include <memory>
+
+#include "core/error.hpp"
+#include "core/host_executor.hpp"
+#include "core/stream.hpp"
+#include "core/tuning.hpp"
+#include "host/system_files.hpp"
+
+namespace devbuf::host {
+namespace {
+
+class host_memory final : public owner {
+ public:
+  explicit host_memory(std::size_t size) {
+    constexpr std::size_t cache_line = 64;
+    constexpr std::size_t huge_page = 2 * mib;
+    const bool large = size >= 2 * huge_page;
+    void* start = nullptr;
+    if (posix_memalign(&start, large ? huge_page : cache_line, size) != 0) {
+      refuse_allocation(size, "host", cpu_ordinal);
+    }
+    bytes_.reset(start);
+    // Only advice. Huge pages make the first touch several times cheaper.
+    if (large) madvise(start, size, MADV_HUGEPAGE);
+  }
+
+  address start() const noexcept { return address_of(bytes_.get()); }
+
+ private:
+  struct free_bytes {
+    void operator()(void* start) const noexcept { std::free(start); }
+  };
+  std::unique_ptr<void, free_bytes> bytes_;
+};
+
+// Apart from its jobs, a cpu stream's work is over when the call returns.
+class cpu_event final : public event {
+ public:
+  bool done() override { return true; }
+  void notify(shared<listener> whom) override { whom->signal(nullptr); }
+  double seconds_until(event& later) override {
+    return std::chrono::duration<double>(static_cast<cpu_event&>(later).time_ - time_).count();
+  }
+
+ private:
+  std::chrono::steady_clock::time_point time_ = std::chrono::steady_clock::now();
+};
+
+class cpu_stream final : public stream {
+ public:
+  explicit cpu_stream(device& where) noexcept : stream(where, false) {}
+
+  stream_handle handle() const noexcept override { return 0; }
+  bool capturing() override { return false; }
+  bool idle() override { return true; }
+  shared<event> mark(bool /*timing*/) override { return shared<cpu_event>::make(); }
+  void follow(event& point) override {
+    uninterrupted patiently;
+    point.synchronize(patiently);
+  }
+  void call_back(shared<listener> whom) override { whom->signal(nullptr); }
+  bool block() noexcept override { return true; }
+
+ private:
+  bool execute(const plan& work, const execution& how) override {
+    if (work.first) execute_on_host(*work.first, how);
+    execute_on_host(work, how);
+    return false;
+  }
+
+  bool can_take_now(request& work) override {
+    std::size_t bytes = 0;
+    for (const region& part : work.dsts) bytes += work.size_of(part);
+    return bytes <= tuning.loop_bytes_max;
+  }
+};
+
+class cpu_device final : public device {
+ public:
+  cpu_device() noexcept : device(cpu_ordinal) {}
+
+  std::string name() override { return field_in("/proc/cpuinfo", "model name").value_or("CPU"); }
+
+  memory_totals memory_info() override {
+    const auto bytes = [](const char* field, int fallback) {
+      const auto text = field_in("/proc/meminfo", field);
+      return text ? std::strtoull(text->c_str(), nullptr, 10) * kib
+                  : static_cast<std::size_t>(sysconf(fallback) * sysconf(_SC_PAGESIZE));
+    };
+    return {bytes("MemAvailable", _SC_AVPHYS_PAGES), bytes("MemTotal", _SC_PHYS_PAGES)};
+  }
+
+  device_report report() override { return {.kernels = "not used on cpu"}; }
+  void trim() override {}
+
+  allocation allocate(place /*kind*/, std::size_t size, interrupter& /*stop*/) override {
+    if (size == 0) return {};
+    auto memory = shared<host_memory>::make(size);
+    return {memory->start(), std::move(memory)};
+  }
+
+  shared<stream> create_stream() override { return shared<cpu_stream>::make(*this); }
+  stream& default_stream() override { return default_stream_; }
+
+ private:
+  cpu_stream default_stream_{*this};
+};
+
+}  // namespace
+
+device& cpu() {
+  static auto* const instance = new cpu_device;
+  return *instance;
+}
+
+}  // namespace devbuf::host

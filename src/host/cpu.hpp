@@ -1,0 +1,10 @@
+// The cpu back end.
+#pragma once
+
+#include "core/backend.hpp"
+
+namespace devbuf::host {
+
+device& cpu();
+
+}  // namespace devbuf::host
