@@ -1,0 +1,11 @@
+// Queues a fill of memory that the GPU can reach.
+#pragma once
+
+#include "core/plan.hpp"
+#include "cuda/target.hpp"
+
+namespace devbuf::cuda {
+
+void queue_fill(const target& on, const fill_piece& fill);
+
+}  // namespace devbuf::cuda

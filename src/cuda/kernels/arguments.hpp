@@ -1,0 +1,100 @@
+// What the host passes to each kernel. NVRTC has no standard headers, so this includes none.
+#pragma once
+
+namespace devbuf::kernels {
+
+using u32 = unsigned;
+using u64 = unsigned long long;
+using i64 = long long;
+
+// Each kernel, its argument, and the function in bodies.hpp that a thread of it runs.
+#define DEVBUF_KERNELS(X)                                 \
+  X(copy_table, table_copy, run_table_copy)               \
+  X(copy_few, inline_copy, run_inline_copy)               \
+  X(copy_walks, walk_copy<few_axes>, run_walk_copy)       \
+  X(copy_deep_walks, walk_copy<most_axes>, run_walk_copy) \
+  X(fill_range, range_fill, run_range_fill)               \
+  X(fill_walk, walk_fill<few_axes>, run_walk_fill)        \
+  X(fill_deep_walk, walk_fill<most_axes>, run_walk_fill)
+
+// A launch costs more the larger its argument, so walks come in two sizes.
+constexpr u32 few_axes = 5;
+constexpr u32 most_axes = 64;
+constexpr u32 most_inline_tiles = 32;
+constexpr u32 most_threads = 1024;
+constexpr u32 word_size = 16;
+
+// Work is cut into tiles. A team of 1 to 32 neighbouring threads moves each.
+struct tile {
+  u64 dst;
+  u64 src;
+  u64 size;
+};
+
+struct table_copy {
+  u64 tiles;  // their address, in pinned memory
+  u32 count;
+  u32 team_shift;  // log2 of the team's size
+};
+
+struct inline_copy {
+  u32 count;
+  u32 team_shift;
+  tile tiles[most_inline_tiles];
+};
+
+struct axis {
+  u64 count;
+  i64 stride;
+  u64 index;  // the address of `count` steps in pinned memory, or 0
+};
+
+template <u32 Axes>
+struct walk {
+  u64 base;
+  u64 units_per_run;
+  u32 depth;
+  axis axes[Axes];
+};
+
+// A unit is a stretch that is contiguous on both sides, and holds a whole number of tiles, the last
+// perhaps short. Only the bytes from `begin` to `end` are moved.
+struct tiling {
+  u64 unit;
+  u64 tile_size;
+  u64 tiles_per_unit;
+  u64 first_tile;
+  u64 end_tile;
+  u64 begin;
+  u64 end;
+  u32 team_shift;
+};
+
+template <u32 Axes>
+struct walk_copy {
+  tiling tiles;
+  walk<Axes> dst;
+  walk<Axes> src;
+};
+
+struct pattern {
+  u32 width;
+  unsigned char bytes[256];
+};
+
+// The number of threads must be a multiple of the pattern's width.
+struct range_fill {
+  u64 dst;
+  u64 size;
+  pattern value;
+};
+
+template <u32 Axes>
+struct walk_fill {
+  tiling tiles;
+  walk<Axes> dst;
+  u32 word;  // a power of two up to 16 that divides every address and size
+  pattern value;
+};
+
+}  // namespace devbuf::kernels
