@@ -1,0 +1,26 @@
+project(
+  'devbuf',
+  'cpp',
+  version: '0.1.0',
+  meson_version: '>= 1.3',
+  default_options: ['cpp_std=c++20', 'buildtype=release', 'b_lto=true', 'warning_level=2'],
+)
+
+python = import('python').find_installation(pure: false)
+if python.get_variable('Py_GIL_DISABLED', 0) == 1
+  error('devbuf is built on the stable ABI, which free-threaded Python lacks. Use a build with the GIL.')
+endif
+if host_machine.system() != 'linux'
+  error('devbuf runs on Linux only.')
+endif
+
+cpp = meson.get_compiler('cpp')
+add_project_arguments(
+  cpp.get_supported_arguments('-Wno-missing-field-initializers', '-fno-plt', '-ffunction-sections'),
+  language: 'cpp',
+)
+
+subdir('src')
+if get_option('tests')
+  subdir('tests')
+endif

@@ -1,0 +1,54 @@
+"""Fill and copy GPU memory as fast as the hardware allows."""
+
+from devbuf._native import (
+    Array,
+    Buffer,
+    CudaError,
+    Device,
+    Event,
+    OutOfMemoryError,
+    SsizeArray,
+    Stream,
+    __version__,
+    asarray,
+    copy,
+    copy_batch,
+    copy_blocks,
+    default_device,
+    devices,
+    fill,
+    gather,
+    scatter,
+)
+
+__all__ = [
+    "Array",
+    "Buffer",
+    "CudaError",
+    "Device",
+    "Event",
+    "OutOfMemoryError",
+    "SsizeArray",
+    "Stream",
+    "__version__",
+    "asarray",
+    "copy",
+    "copy_batch",
+    "copy_blocks",
+    "default_device",
+    "devices",
+    "fill",
+    "gather",
+    "scatter",
+]
+
+TYPE_CHECKING = False  # importing typing would take longer than all the rest
+if TYPE_CHECKING:
+    from devbuf import aio as aio
+else:
+
+    def __getattr__(name: str) -> object:
+        # devbuf.aio imports asyncio, so it is loaded on first use.
+        if name == "aio":
+            return __import__("devbuf.aio").aio
+        raise AttributeError(f"module 'devbuf' has no attribute {name!r}")

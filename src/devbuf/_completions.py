@@ -1,0 +1,87 @@
+"""Turns the signals of finished work into the results of Futures, on each event loop."""
+
+from __future__ import annotations
+
+import asyncio
+import itertools
+import weakref
+from collections.abc import Generator
+from typing import Any
+
+from devbuf._native import Cursor, Event, Port, Stream
+
+_keys = itertools.count()
+
+
+class Transfer(asyncio.Future[int]):
+    """A Future that has let go of its pageable memory by the time it is cancelled."""
+
+    __slots__ = ("key", "port")
+    key: int
+    port: Port
+
+    def cancel(self, msg: Any = None) -> bool:
+        if not self.done():
+            self.port.cancel(self.key)
+        return super().cancel(msg)
+
+
+class Mailbox:
+    """One loop's pending waits. Only the loop's reader refers to it, so it goes when that closes."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self.loop = loop
+        self.port = Port()
+        self.pending: dict[int, tuple[asyncio.Future[Any], int | None]] = {}
+        loop.add_reader(self.port.fileno(), self.deliver)
+
+    def deliver(self) -> None:
+        for key, problem in self.port.drain():
+            future, result = self.pending.pop(key, (None, None))
+            if future is None or future.done():
+                continue
+            if problem is None:
+                future.set_result(result)
+            else:
+                future.set_exception(problem)
+                # Every later wait reports a device fault too, so a dropped Future need not log it.
+                future.exception()
+
+
+_mailboxes: weakref.WeakValueDictionary[int, Mailbox] = weakref.WeakValueDictionary()
+
+
+def running_mailbox() -> Mailbox:
+    try:
+        loop = asyncio.get_running_loop()
+    except RuntimeError:
+        raise RuntimeError(
+            "devbuf can be awaited only in a running asyncio loop; elsewhere use synchronize()"
+        ) from None
+    mailbox = _mailboxes.get(id(loop))
+    if mailbox is None:
+        mailbox = _mailboxes[id(loop)] = Mailbox(loop)
+    return mailbox
+
+
+def wait_for(target: Event | Stream) -> Generator[Any, None, None]:
+    """What `await stream` and `await event` run."""
+    mailbox = running_mailbox()
+    key = next(_keys)
+    if not mailbox.port.watch(key, target):
+        future = mailbox.loop.create_future()
+        mailbox.pending[key] = future, None
+        yield from future
+
+
+def start_transfer(cursor: Cursor, pieces: object, *, exact: bool) -> asyncio.Future[int]:
+    mailbox = running_mailbox()
+    future = Transfer(loop=mailbox.loop)
+    future.port = mailbox.port
+    future.key = next(_keys)
+    taken, over = cursor.start(mailbox.port, future.key, pieces, exact)
+    if over:
+        future.set_result(taken)
+    else:
+        mailbox.pending[future.key] = future, taken
+    return future

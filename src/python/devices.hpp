@@ -1,0 +1,32 @@
+// Device, and every `device=` argument.
+#pragma once
+
+#include "core/backend.hpp"
+#include "python/binding.hpp"
+
+namespace devbuf::python {
+
+// Read with the GIL, and resolved without it.
+class device_choice {
+ public:
+  // None reads DEVBUF_DEVICE.
+  device_choice(state& module, PyObject* spec);
+
+  bool given() const noexcept { return given_; }
+  device& resolve() const;
+
+ private:
+  enum class wish : std::uint8_t { whatever_there_is, cpu, current_gpu, numbered_gpu };
+  bool parse(std::string_view text) noexcept;
+
+  bool given_;
+  wish wish_ = wish::whatever_there_is;
+  int ordinal_ = 0;
+};
+
+ref make_device(state& module, int ordinal);
+
+// Also wires up the back ends.
+void add_devices(PyObject* module);
+
+}  // namespace devbuf::python

@@ -1,0 +1,87 @@
+#include "python/fill_value.hpp"
+
+#include <cstring>
+
+#include "core/checks.hpp"
+#include "core/host_bytes.hpp"
+#include "core/number.hpp"
+#include "python/operand.hpp"
+
+namespace devbuf::python {
+namespace {
+
+void read_integer(PyObject* value, const view& dst, pattern& out) {
+  int overflow = 0;
+  const long number = PyLong_AsLongAndOverflow(value, &overflow);
+  if (overflow == 0) [[likely]] {
+    const auto bits = static_cast<std::uint64_t>(number);
+    if (bits <= UINT8_MAX && dst.type == dtype{})
+      return out.assign(static_cast<std::uint8_t>(bits));
+    return encode_integer(out, dst.type, number < 0, number < 0 ? -bits : bits, dst.rounds);
+  }
+  if (takes_reals(dst.type)) {
+    const double real = PyLong_AsDouble(value);
+    if (!PyErr_Occurred()) return encode_real(out, dst.type, real, dst.rounds);
+  } else {
+    const std::uint64_t large = PyLong_AsUnsignedLongLong(value);
+    if (!PyErr_Occurred()) return encode_integer(out, dst.type, false, large, dst.rounds);
+  }
+  fail(failure::overflow, "the int is out of range for ", dtype_name(dst.type));
+}
+
+void read_pattern(state& module, PyObject* value, const view& dst, pattern& out) {
+  view described;
+  imported got{described, {}};
+  memory_object* const ours = as_memory(module, value);
+  shared<owner> keep;
+  if (ours) {
+    ours->locate_gpu();
+  } else {
+    import_foreign(module, value, got);
+  }
+  const view& bytes = ours ? ours->array : described;
+  if (bytes.where == place::device || bytes.where == place::some_gpu) {
+    fail(failure::type, "the value must be in host memory");
+  }
+  check_value_type(dst, bytes);
+  check_pattern_width(bytes.nbytes);
+  if (ours) keep = ours->begin_export({}).keep;
+  std::byte* const to = out.reset(bytes.nbytes);
+  if (bytes.c_contiguous) {
+    std::memcpy(to, host_pointer(bytes.data), bytes.nbytes);
+  } else {
+    copy_walks({address_of(to), bytes.nbytes, {}}, walk::over(bytes), 0, bytes.nbytes,
+               stores::cached);
+  }
+}
+
+}  // namespace
+
+void read_fill_value(state& module, PyObject* value, const view& dst, pattern& out) {
+  if (PyLong_CheckExact(value)) {
+    read_integer(value, dst, out);
+  } else if (PyBytes_CheckExact(value)) {
+    const auto width = static_cast<std::size_t>(Py_SIZE(value));
+    check_pattern_width(width);
+    std::memcpy(out.reset(width), PyBytes_AsString(value), width);
+  } else if (PyObject_CheckBuffer(value) != 0 && !PyUnicode_Check(value)) {
+    read_pattern(module, value, dst, out);  // before the numbers, since np.float64 is a float
+  } else if (PyLong_Check(value)) {
+    read_integer(value, dst, out);
+  } else if (PyFloat_Check(value)) {
+    encode_real(out, dst.type, PyFloat_AsDouble(value), dst.rounds);
+  } else if (PyComplex_Check(value)) {
+    encode_complex(out, dst.type, PyComplex_RealAsDouble(value), PyComplex_ImagAsDouble(value),
+                   dst.rounds);
+  } else {
+    refuse_type("the value", "a number, or bytes or another buffer", value);
+  }
+  if (out.width() == 1) return;
+  if (dst.nbytes % out.width() != 0) {
+    fail(failure::value, "a pattern of ", out.width(), " bytes does not divide the destination's ",
+         dst.nbytes);
+  }
+  out.shorten();
+}
+
+}  // namespace devbuf::python

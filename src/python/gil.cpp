@@ -1,0 +1,102 @@
+#include "python/gil.hpp"
+
+#include <pthread.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include "core/reaper.hpp"
+
+namespace devbuf::python {
+namespace {
+
+// Signal handlers and pending calls run there alone.
+bool on_main_thread() noexcept { return syscall(SYS_gettid) == getpid(); }
+
+// A release can drop another Buffer, and that must not unpin inside the wait that caused it.
+constinit thread_local int releasing = 0;
+
+void run_python_chores() noexcept {
+  const bool raising = PyErr_Occurred() != nullptr;
+  saved_exception current = raising ? saved_exception::fetch() : saved_exception();
+  ++releasing;
+  while (chores::python.pending()) chores::python.run();
+  --releasing;
+  if (raising) current.restore();
+}
+
+bool on_event_loop() noexcept {
+  saved_exception current = saved_exception::fetch();
+  bool running = false;
+  try {
+    const ref asyncio = loaded_module("asyncio");
+    running = asyncio && call(attribute(asyncio.get(), "_get_running_loop").get()).get() != Py_None;
+  } catch (const python_error&) {
+    PyErr_Clear();
+  }
+  current.restore();
+  return running;
+}
+
+PyObject* stop_background_work(PyObject* /*self*/, PyObject* /*unused*/) {
+  without_gil([](interrupter&) { reaper::stop(); });
+  return none().release();
+}
+
+}  // namespace
+
+void released_gil::poll() {
+  constexpr std::chrono::milliseconds interval(50);
+  const auto now = std::chrono::steady_clock::now();
+  if (now < next_check_) return;
+  const bool first = next_check_ == decltype(next_check_)();
+  next_check_ = now + interval;
+  if (first || !on_main_thread()) return;
+  retake();
+  const int status = PyErr_CheckSignals();
+  thread_ = PyEval_SaveThread();
+  check(status);
+}
+
+void run_chores(unpinning when) noexcept {
+  if (chores::python.pending()) run_python_chores();
+  // At exit the driver's objects are leaked.
+  if (process_exiting || (!chores::driver.pending() && !chores::blocking.pending())) return;
+  const bool may_block = when == unpinning::now && releasing == 0 && !on_event_loop();
+  without_gil([&](interrupter&) {
+    chores::driver.run();
+    chores::driver.run();  // exported memory takes two rounds
+    may_block ? chores::blocking.run() : reaper::start_blocking_chores();
+    if (chores::driver.pending() || chores::blocking.pending()) reaper::wake();
+  });
+  if (chores::python.pending()) run_python_chores();
+}
+
+void settle_soon() noexcept {
+  static constinit std::atomic<bool> scheduled{false};
+  const bool driver_work = chores::driver.pending() || chores::blocking.pending();
+  if (process_exiting || (!driver_work && !chores::python.pending())) return;
+  const auto run = [](void*) {
+    scheduled = false;
+    settle();
+    return 0;
+  };
+  const bool prompt = on_main_thread() && Py_IsInitialized() != 0;
+  if (prompt && !scheduled.exchange(true) && Py_AddPendingCall(run, nullptr) != 0)
+    scheduled = false;
+  if (!prompt || !scheduled || driver_work) reaper::wake();
+}
+
+void install_process_hooks() {
+  static PyMethodDef at_exit{"_stop_background_work", stop_background_work, METH_NOARGS, nullptr};
+  const ref atexit = steal(PyImport_ImportModule("atexit"));
+  call(attribute(atexit.get(), "register").get(), steal(PyCFunction_New(&at_exit, nullptr)).get());
+  if (reaper::run_python_chores) return;
+  pthread_atfork(nullptr, nullptr, reaper::after_fork);
+  reaper::run_python_chores = [] {
+    const PyGILState_STATE before = into_python(PyGILState_Ensure);
+    run_python_chores();
+    PyGILState_Release(before);
+  };
+}
+
+}  // namespace devbuf::python

@@ -1,0 +1,56 @@
+// Giving up the GIL, and the clean-up that is done on the way back to Python.
+#pragma once
+
+#include <chrono>
+
+#include "core/chores.hpp"
+#include "core/waiting.hpp"
+#include "python/ref.hpp"
+
+namespace devbuf::python {
+
+// As an interrupter, it runs signal handlers now and then, and throws if one raises.
+class released_gil final : public interrupter, immovable {
+ public:
+  released_gil() noexcept : thread_(PyEval_SaveThread()) {}
+  ~released_gil() { retake(); }
+
+  void poll() override;
+
+ private:
+  void retake() noexcept {
+    into_python([this] {
+      PyEval_RestoreThread(thread_);
+      return 0;
+    });
+  }
+
+  PyThreadState* thread_;
+  std::chrono::steady_clock::time_point next_check_;
+};
+
+// `work(interrupter)` must not touch Python objects.
+template <class Work>
+[[gnu::always_inline]] inline decltype(auto) without_gil(Work work) {
+  released_gil released;
+  return work(static_cast<interrupter&>(released));
+}
+
+enum class unpinning : bool { later, now };
+
+// Runs the chores that have piled up. It keeps any exception that is set.
+void run_chores(unpinning when) noexcept;
+
+[[gnu::always_inline]] inline void settle(unpinning when = unpinning::later) noexcept {
+  if (chores::python.pending() || chores::driver.pending() || chores::blocking.pending()) {
+    run_chores(when);
+  }
+}
+
+// The same from any thread, with or without the GIL, even after Python has gone.
+void settle_soon() noexcept;
+
+// Hooks the background thread into the interpreter, and prepares for fork and exit.
+void install_process_hooks();
+
+}  // namespace devbuf::python

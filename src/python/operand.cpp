@@ -1,0 +1,201 @@
+#include "python/operand.hpp"
+
+#include "core/tuning.hpp"
+#include "python/protocols/array_interface.hpp"
+#include "python/protocols/buffer_protocol.hpp"
+#include "python/protocols/dlpack_import.hpp"
+
+namespace devbuf::python {
+namespace {
+
+[[gnu::always_inline]] inline void describe_bytes(PyObject* object, view& array) {
+  array.set_bytes(address_of(PyBytes_AsString(object)), static_cast<std::size_t>(Py_SIZE(object)));
+  array.readonly = array.immutable = true;
+}
+
+// One object's way through the protocols.
+class importer {
+ public:
+  importer(state& module, PyObject* object, imported& out) noexcept
+      : module_(module), object_(object), out_(out) {}
+
+  void run() {
+    hints_ = module_.foreign_types.hints_for(module_, object_);
+    if (!try_hinted()) try_the_rest();
+    if (hints_.torch) check_torch();
+  }
+
+ private:
+  // A protocol that names the producer's stream comes before one that does not.
+  bool try_hinted() {
+    return (hints_.exchange && attempt(&importer::by_exchange_api)) ||
+           (hints_.cuda_interface && attempt(&importer::by_cuda_interface)) ||
+           (hints_.buffer && attempt(&importer::by_buffer)) ||
+           ((hints_.dlpack || unordered_) && attempt(&importer::by_dlpack)) ||
+           (unordered_ && attempt(&importer::by_unordered_interface)) ||
+           (hints_.array_interface && attempt(&importer::by_host_interface));
+  }
+
+  // The class may have changed, or the instance may have attributes of its own.
+  [[gnu::noinline]] void try_the_rest() {
+    const type_hints tried = hints_;
+    if (PyCapsule_CheckExact(object_)) return import_capsule(object_, out_);
+    hints_.exchange = nullptr;
+    hints_.cuda_interface = !tried.cuda_interface;
+    hints_.buffer = !tried.buffer && PyObject_CheckBuffer(object_) != 0;
+    hints_.dlpack = !tried.dlpack;
+    hints_.array_interface = !tried.array_interface;
+    if (try_hinted()) return;
+    hints_ = module_.foreign_types.refresh(module_, object_);
+    if (hints_.exchange && hints_.exchange != tried.exchange && attempt(&importer::by_exchange_api))
+      return;
+    if (first_refusal_) {
+      first_refusal_.restore();
+      throw python_error{};
+    }
+    fail(failure::type, type_name(object_),
+         " is not an operand: it has none of the buffer protocol, "
+         "__dlpack__, __cuda_array_interface__ and __array_interface__");
+  }
+
+  // False if the object declines, by lacking the protocol or by raising.
+  [[gnu::always_inline]] bool attempt(bool (importer::*protocol)()) {
+    try {
+      if ((this->*protocol)()) return true;
+    } catch (const python_error&) {
+      if (!PyErr_ExceptionMatches(PyExc_Exception) || PyErr_ExceptionMatches(PyExc_MemoryError))
+        throw;
+      saved_exception refusal = saved_exception::fetch();
+      if (!first_refusal_) first_refusal_ = std::move(refusal);
+    }
+    out_.array = {};
+    out_.keep = {};
+    out_.query = {};
+    out_.producer.reset();
+    return false;
+  }
+
+  bool by_exchange_api() {
+    import_by_exchange_api(object_, *hints_.exchange, out_);
+    return true;
+  }
+
+  bool by_cuda_interface() {
+    ref interface = optional_attribute(object_, module_[word::dunder_cuda_array_interface]);
+    if (!interface) return false;
+    if (!names_its_stream(module_, interface.get())) {
+      unordered_ = std::move(interface);
+      return false;
+    }
+    import_cuda_interface(module_, object_, interface, out_);
+    return true;
+  }
+
+  bool by_unordered_interface() {
+    import_cuda_interface(module_, object_, std::exchange(unordered_, {}), out_);
+    return true;
+  }
+
+  bool by_buffer() {
+    import_buffer(object_, hints_, out_);
+    // NumPy's time scalars export themselves as eight plain bytes.
+    return !hints_.array_interface || hints_.dlpack || hints_.byte_container ||
+           out_.array.type != dtype{} || out_.array.nbytes != 8 ||
+           !optional_attribute(object_, module_[word::dunder_array_interface]);
+  }
+
+  bool by_dlpack() {
+    if (!import_by_dlpack(module_, object_, hints_, out_)) return false;
+    // A legacy capsule has no read-only flag.
+    if (unordered_ && says_readonly(module_, unordered_.get())) out_.array.readonly = true;
+    return true;
+  }
+
+  bool by_host_interface() {
+    const ref interface = optional_attribute(object_, module_[word::dunder_array_interface]);
+    if (interface) import_host_interface(module_, object_, interface, out_);
+    return static_cast<bool>(interface);
+  }
+
+  // PyTorch exports these views as if the flag were not set.
+  void check_torch() {
+    const auto flagged = [&](word method) {
+      return steal_from([&] {
+               return PyObject_CallMethodObjArgs(object_, module_[method], nullptr);
+             }).get() == Py_True;
+    };
+    if (out_.array.type.kind == element::complex && flagged(word::is_conj)) {
+      fail(failure::buffer,
+           "the tensor is lazily conjugated, so its bytes are not its values; call resolve_conj()");
+    }
+    if (flagged(word::is_neg)) {
+      fail(failure::buffer,
+           "the tensor is lazily negated, so its bytes are not its values; call resolve_neg()");
+    }
+    out_.array.rounds = rounding::torch;
+  }
+
+  state& module_;
+  PyObject* object_;
+  imported& out_;
+  type_hints hints_;
+  ref unordered_;  // a CUDA interface that leaves the stream unsaid: the last choice
+  saved_exception first_refusal_;
+};
+
+}  // namespace
+
+void import_foreign(state& module, PyObject* object, imported& out) {
+  if (!PyBytes_CheckExact(object)) return importer(module, object, out).run();
+  describe_bytes(object, out.array);
+  out.keep = held_export::make(object);
+}
+
+bool is_operand(state& module, PyObject* object) {
+  if (as_memory(module, object) || PyCapsule_CheckExact(object) ||
+      module.foreign_types.hints_for(module, object).any()) {
+    return true;
+  }
+  return std::ranges::any_of(
+      std::array{word::dunder_cuda_array_interface, word::dunder_dlpack,
+                 word::dunder_array_interface},
+      [&](word name) { return static_cast<bool>(optional_attribute(object, module[name])); });
+}
+
+void operand_reader::add_blocks(role side, const view& array, owner* keep) {
+  if (array.shape.empty()) fail(failure::value, "an array of blocks needs at least one axis");
+  work_.add_blocks(side, array, keep);
+}
+
+const view& operand_reader::add_foreign(role side, PyObject* object, memory_object* ours) {
+  if (ours) {
+    ran_python_ = true;
+    const auto producer = ours->ask_producer({&choice_});
+    add_view(side, ours->array, ours->keep.get());
+    if (producer) work_.add_producer(side, *producer);
+    return ours->array;
+  }
+  view& array = scratch_[static_cast<std::size_t>(side)].emplace();
+  if (lend_constants_ && PyBytes_CheckExact(object) &&
+      std::cmp_less(Py_SIZE(object), tuning.grain_min)) {
+    describe_bytes(object, array);
+    add_view(side, array, nullptr);
+    return array;
+  }
+  ran_python_ = true;
+  imported got{array, {&choice_}};
+  import_foreign(module_, object, got);
+  add_view(side, array, got.keep.get());
+  if (got.producer) work_.add_producer(side, *got.producer);
+  return array;
+}
+
+void read_into(memory_object& source, const view& dst, owner* keep) {
+  const stream_choice no_stream;
+  request work("copy", request::form::pairs);
+  operand_reader(*source.module, work, no_stream).add(role::source, source.object());
+  work.add(role::destination, dst, keep);
+  run(work, no_stream);
+}
+
+}  // namespace devbuf::python

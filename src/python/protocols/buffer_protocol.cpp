@@ -1,0 +1,109 @@
+#include "python/protocols/buffer_protocol.hpp"
+
+#include <memory>
+
+#include "core/struct_format.hpp"
+#include "python/memory_object.hpp"
+
+namespace devbuf::python {
+namespace {
+
+// An export outlives a close() of its Buffer.
+struct export_state {
+  shared<owner> keep;
+  std::string format;
+};
+
+bool wants(int flags, int feature) noexcept { return (flags & feature) == feature; }
+
+void check_layout(int flags, const view& array) {
+  const bool needs_c =
+      wants(flags, buffer_flags::c_contiguous) || !wants(flags, buffer_flags::strides);
+  if ((needs_c && !array.c_contiguous) ||
+      (wants(flags, buffer_flags::f_contiguous) && !array.f_contiguous) ||
+      (wants(flags, buffer_flags::any_contiguous) && !array.c_contiguous && !array.f_contiguous)) {
+    fail(failure::buffer, "the consumer needs contiguous memory, but the strides are ",
+         tuple_text(array.strides));
+  }
+}
+
+}  // namespace
+
+void import_buffer(PyObject* object, const type_hints& hints, imported& out) {
+  shared<held_export> keep = held_export::make();
+  Py_buffer& got = keep->buffer;
+  if (into_python([&] {
+        return PyObject_GetBuffer(object, &got, buffer_flags::strides | buffer_flags::format);
+      }) != 0) {
+    got.obj = nullptr;
+    throw python_error{};
+  }
+  if (!got.obj) keep->object = ref::borrow(object);
+  if (got.ndim < 0 || std::cmp_greater(got.ndim, most_dimensions) || got.itemsize < 0 ||
+      got.suboffsets) {
+    fail(failure::buffer, "the exporter gave ndim ", got.ndim, " and itemsize ", got.itemsize,
+         got.suboffsets ? ", with suboffsets" : "");
+  }
+  view& array = out.array;
+  array.data = address_of(got.buf);
+  array.readonly = got.readonly != 0;
+  array.type = parse_struct_format(got.format, static_cast<std::size_t>(got.itemsize));
+  array.untyped = hints.byte_container && array.type == dtype{};
+  if (got.shape) {
+    array.shape.assign(got.shape, got.shape + got.ndim);
+    if (got.strides) array.strides.assign(got.strides, got.strides + got.ndim);
+  } else if (got.ndim != 0) {
+    array.shape.push_back(got.len / std::max<Py_ssize_t>(got.itemsize, 1));
+  }
+  array.measure();
+  out.keep = std::move(keep);
+}
+
+void describe_export(Py_buffer& out, int flags, const view& array, const char* format) {
+  if (array.readonly && wants(flags, buffer_flags::writable)) {
+    fail(failure::buffer, "the memory is read-only");
+  }
+  check_layout(flags, array);
+  const bool shaped = wants(flags, buffer_flags::shape);
+  static constinit char nothing = 0;  // some consumers take a null pointer for an error
+  out = {
+      .buf = array.data != 0 ? static_cast<void*>(host_pointer(array.data)) : &nothing,
+      .len = static_cast<Py_ssize_t>(array.nbytes),
+      .itemsize = static_cast<Py_ssize_t>(array.type.itemsize),
+      .readonly = array.readonly ? 1 : 0,
+      .ndim = shaped ? static_cast<int>(array.shape.size()) : 1,
+      .format = wants(flags, buffer_flags::format) ? const_cast<char*>(format) : nullptr,
+      .shape = shaped ? const_cast<Py_ssize_t*>(array.shape.data()) : nullptr,
+      .strides = wants(flags, buffer_flags::strides) ? const_cast<Py_ssize_t*>(array.strides.data())
+                                                     : nullptr,
+  };
+}
+
+int get_buffer(PyObject* self, Py_buffer* out, int flags) noexcept {
+  auto& memory = as<memory_object>(self);
+  out->obj = nullptr;
+  return entry(*memory.module, "buffer export", -1, [&] {
+    memory.locate_gpu();
+    if (memory.array.where == place::device) {
+      fail(failure::buffer, "the host cannot reach device memory; use tobytes() or copy()");
+    }
+    auto kept = std::make_unique<export_state>();
+    kept->format = buffer_format(memory.array.type);
+    if (kept->format.empty() && wants(flags, buffer_flags::format)) {
+      fail(failure::buffer, "the buffer protocol has no format for ",
+           dtype_name(memory.array.type));
+    }
+    describe_export(*out, flags, memory.array, kept->format.c_str());
+    kept->keep = memory.begin_export({}).keep;
+    out->internal = kept.release();
+    out->obj = memory.self().release();
+    return 0;
+  });
+}
+
+void release_buffer(PyObject* self, Py_buffer* exported) noexcept {
+  delete static_cast<export_state*>(exported->internal);
+  settle(as<memory_object>(self).when_to_unpin());
+}
+
+}  // namespace devbuf::python

@@ -1,0 +1,208 @@
+#include "python/protocols/dlpack_import.hpp"
+
+#include "python/arguments.hpp"
+
+namespace devbuf::python {
+namespace {
+
+using namespace dlpack;
+
+bool has_streams(std::ptrdiff_t type) noexcept {
+  return type == device_type::cuda || type == device_type::cuda_managed;
+}
+
+void check_device_type(std::ptrdiff_t type) {
+  if (!has_streams(type) && type != device_type::cpu && type != device_type::cuda_host) {
+    fail(failure::buffer, "DLPack device type ", type, " is neither CPU nor CUDA memory");
+  }
+}
+
+dtype read_dtype(const tensor& described, std::uint64_t flags) {
+  const std::size_t bits =
+      (flags & flag::padded) != 0 ? std::max<std::size_t>(described.bits, 8) : described.bits;
+  const std::size_t item_bits = bits * described.lanes;
+  if (item_bits == 0 || item_bits % 8 != 0) {
+    fail(failure::buffer, "DLPack dtype with ", described.bits, " bits and ", described.lanes,
+         " lanes is not a whole number of bytes");
+  }
+  const bool nameable =
+      described.code == float4_code ? bits == 4 : described.lanes == 1 && bits == described.bits;
+  const named_dtype* const known = nameable ? find_dlpack(described.code, item_bits / 8) : nullptr;
+  return known ? known->type : dtype{.itemsize = item_bits / 8, .kind = element::opaque};
+}
+
+void read_tensor(const tensor& described, std::uint64_t flags, view& array) {
+  check_device_type(described.device_type);
+  if (described.ndim < 0 || std::cmp_greater(described.ndim, most_dimensions)) {
+    fail(failure::value, "DLPack ndim is ", described.ndim, ", and must be 0 to ", most_dimensions);
+  }
+  if (described.ndim != 0 && !described.shape) fail(failure::value, "DLPack shape is null");
+  if (described.device_type == device_type::cuda) {
+    if (!std::in_range<std::int16_t>(described.device_id) || described.device_id < 0) {
+      fail(failure::value, "DLPack device_id is ", described.device_id);
+    }
+    array.where = place::device;
+    array.ordinal = static_cast<std::int16_t>(described.device_id);
+  } else if (described.device_type == device_type::cuda_managed) {
+    array.where = place::some_gpu;
+  }
+  if (described.data &&
+      __builtin_add_overflow(address_of(described.data), described.byte_offset, &array.data)) {
+    fail(failure::value, "DLPack byte_offset ", described.byte_offset, " overflows the address");
+  }
+  // A write to the producer's copy would be lost.
+  array.readonly = (flags & (flag::read_only | flag::copied)) != 0;
+  array.type = read_dtype(described, flags);
+  for (int i = 0; i < described.ndim; ++i) {
+    array.shape.push_back(described.shape[i]);
+    if (!described.strides) continue;
+    std::ptrdiff_t stride = 0;
+    // An axis that is never stepped along may have any stride.
+    if (__builtin_mul_overflow(described.strides[i], array.type.itemsize, &stride) &&
+        described.shape[i] > 1) {
+      fail(failure::value, "DLPack strides[", i, "] is ", described.strides[i],
+           ", which overflows");
+    }
+    array.strides.push_back(stride);
+  }
+  array.measure();
+}
+
+void read_held(imported& out) {
+  if (const legacy_tensor* const legacy = out.keep->legacy) {
+    return read_tensor(legacy->described, 0, out.array);
+  }
+  const versioned_tensor& held = *out.keep->versioned;
+  if (held.version.major != major_version) {
+    fail(failure::buffer, "DLPack major version ", held.version.major, " is unknown; devbuf reads ",
+         major_version);
+  }
+  read_tensor(held.described, held.flags, out.array);
+}
+
+// Renaming a capsule passes the duty to call its deleter.
+template <class Tensor>
+bool consume(PyObject* capsule, Tensor*& held) {
+  if (PyCapsule_IsValid(capsule, Tensor::capsule_name) == 0) return false;
+  held = static_cast<Tensor*>(PyCapsule_GetPointer(capsule, Tensor::capsule_name));
+  PyCapsule_SetName(capsule, Tensor::used_name);
+  return true;
+}
+
+// The stream for the producer to order. Some refuse the per-thread one, and none takes 0, so the
+// legacy stream stands in for every default one. Empty: ask for no ordering.
+std::optional<stream_handle> stream_to_order(consumer user) {
+  if (!user.on) return {};
+  const stream_choice& choice = *user.on;
+  if (!choice.given() || (choice.known && choice.known->home.ordinal == cpu_ordinal)) {
+    return legacy_handle;
+  }
+  return without_gil([&](interrupter&) -> std::optional<stream_handle> {
+    const shared<stream> ours = choice.resolve();
+    if (ours->is_shared() && ours->capturing()) return {};
+    return is_default(ours->handle()) ? legacy_handle : ours->give_out(nullptr);
+  });
+}
+
+// `order` is null for memory without streams.
+ref request_capsule(state& module, const ref& method, const std::optional<stream_handle>* order) {
+  const ref no_args = steal(PyTuple_New(0));
+  const ref keywords = steal(PyDict_New());
+  const auto invoke = [&] { return PyObject_Call(method.get(), no_args.get(), keywords.get()); };
+  if (order) {
+    const ref handle = *order ? to_python(**order) : to_python(-1);
+    check(PyDict_SetItem(keywords.get(), module[word::stream], handle.get()));
+  }
+  check(PyDict_SetItem(keywords.get(), module[word::max_version],
+                       tuple_of(int{major_version}, int{minor_version}).get()));
+  PyObject* const capsule = into_python(invoke);
+  if (capsule || !PyErr_ExceptionMatches(PyExc_TypeError)) return steal(capsule);
+  PyErr_Clear();  // a producer from before version 1
+  check(PyDict_DelItem(keywords.get(), module[word::max_version]));
+  return steal_from(invoke);
+}
+
+// PyTorch will not export a tensor that needs gradients.
+ref exportable_form(state& module, PyObject* object, bool torch) {
+  return torch ? call(attribute(object, module[word::detach]).get()) : ref::borrow(object);
+}
+
+bool reports_streams(state& module, PyObject* object) {
+  const ref method = optional_attribute(object, module[word::dunder_dlpack_device]);
+  if (!method) return false;
+  ssize_array where;
+  read_dimensions(call(method.get()).get(), "the result of __dlpack_device__", where);
+  if (where.size() != 2) fail(failure::value, "__dlpack_device__ must return (type, id)");
+  check_device_type(where[0]);
+  return has_streams(where[0]);
+}
+
+}  // namespace
+
+const exchange_api* find_exchange_api(const ref& capsule) noexcept {
+  if (!capsule || PyCapsule_IsValid(capsule.get(), exchange_api::capsule_name) == 0) return nullptr;
+  const auto* api = static_cast<const exchange_api*>(
+      PyCapsule_GetPointer(capsule.get(), exchange_api::capsule_name));
+  while (api && api->version.major > major_version) api = api->older;
+  const bool usable =
+      api && api->version.major == major_version && api->from_object && api->current_stream;
+  return usable ? api : nullptr;
+}
+
+stream_handle current_stream_of(const exchange_api& api, int ordinal) {
+  void* raw = nullptr;
+  check(into_python([&] { return api.current_stream(device_type::cuda, ordinal, &raw); }));
+  return address_of(raw);
+}
+
+void import_by_exchange_api(PyObject* object, const exchange_api& api, imported& out) {
+  out.keep = held_export::make();
+  versioned_tensor* held = nullptr;
+  check(into_python([&] { return api.from_object(object, &held); }));
+  if (!held) fail(failure::value, "the DLPack exchange table gave a null tensor");
+  out.keep->versioned = held;
+  read_held(out);
+  if (!has_streams(held->described.device_type)) return;
+  out.query = {.by = producer_query::way::exchange_api, .exchange = &api};
+  if (out.user.on) out.producer = current_stream_of(api, held->described.device_id);
+}
+
+void import_capsule(PyObject* capsule, imported& out) {
+  out.keep = held_export::make();
+  if (!consume(capsule, out.keep->versioned) && !consume(capsule, out.keep->legacy)) {
+    if (!PyCapsule_CheckExact(capsule))
+      refuse_type("the result of __dlpack__", "a capsule", capsule);
+    const char* const name = PyCapsule_GetName(capsule);
+    fail(failure::value, "a capsule named '", name ? name : "",
+         "' is not an unused DLPack capsule; each can be used once");
+  }
+  read_held(out);
+}
+
+bool import_by_dlpack(state& module, PyObject* object, const type_hints& hints, imported& out) {
+  const ref source = exportable_form(module, object, hints.torch);
+  const ref method = optional_attribute(source.get(), module[word::dunder_dlpack]);
+  if (!method) return false;
+  const bool streams = reports_streams(module, source.get());
+  std::optional<stream_handle> order = streams ? stream_to_order(out.user) : std::nullopt;
+  if (hints.jax && !order) order = legacy_handle;  // JAX takes -1 for a handle
+  import_capsule(request_capsule(module, method, streams ? &order : nullptr).get(), out);
+  out.array.readonly = out.array.readonly || hints.jax;
+  if (out.array.where == place::some_host) return true;
+  out.query = {.by = producer_query::way::dlpack, .torch = hints.torch};
+  // A producer that is given no stream orders the legacy one.
+  if (out.user.on) out.producer = streams ? order : legacy_handle;
+  return true;
+}
+
+std::optional<stream_handle> order_by_dlpack(state& module, PyObject* object, bool torch,
+                                             consumer user) {
+  const std::optional<stream_handle> order = stream_to_order(user);
+  if (order) {
+    const ref source = exportable_form(module, object, torch);
+    request_capsule(module, attribute(source.get(), module[word::dunder_dlpack]), &order);
+  }
+  return order;
+}
+
+}  // namespace devbuf::python
