@@ -1,0 +1,126 @@
+"""One suite for every back end. tools/test sets the environment that picks the driver."""
+
+import ctypes
+import gc
+import os
+
+import hypothesis
+import pytest
+
+import devbuf
+from support import BUILD, KINDS, ON_TEST_DRIVER
+from support.driver import Controls, ForeignStream
+
+# With fewer hardware queues, a stalled stream holds up unrelated ones that share its queue.
+os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ.setdefault("DEVBUF_THREADS", "4")
+os.environ.pop("DEVBUF_DEVICE", None)
+if ON_TEST_DRIVER:
+    ctypes.CDLL(str(BUILD / "driver" / "libcuda.so.1"))
+    os.environ["LD_LIBRARY_PATH"] = os.pathsep.join(
+        filter(None, [str(BUILD / "driver"), os.environ.get("LD_LIBRARY_PATH")])
+    )
+    os.environ["JAX_PLATFORMS"] = "cpu"
+
+_used = set()
+
+
+def pytest_addoption(parser):
+    parser.addoption("--examples", type=int, default=100, help="examples for each property test")
+
+
+def pytest_configure(config):
+    hypothesis.settings.register_profile(
+        "seeded",
+        derandomize=True,
+        database=None,
+        deadline=None,
+        max_examples=config.getoption("--examples"),
+        suppress_health_check=list(hypothesis.HealthCheck),
+    )
+    hypothesis.settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # so that the tests' own collections are quick
+
+
+def pytest_terminal_summary(terminalreporter):
+    terminalreporter.write_line(f"back ends that ran: {', '.join(sorted(_used)) or 'none'}")
+
+
+def pytest_report_header():
+    return f"devbuf {devbuf.__version__}, {'test driver' if ON_TEST_DRIVER else 'system driver'}"
+
+
+@pytest.fixture
+def gpu():
+    if not devbuf.devices():
+        pytest.skip("no GPU")
+    device = devbuf.Device("cuda:0")
+    _used.add("the test driver" if ON_TEST_DRIVER else f"a real GPU ({device.name})")
+    yield device
+    if ON_TEST_DRIVER:
+        assert Controls().violations() == ""
+
+
+@pytest.fixture
+def real_gpu(gpu):
+    if ON_TEST_DRIVER:
+        pytest.skip("needs a real GPU")
+    return gpu
+
+
+@pytest.fixture
+def second_gpu(gpu):
+    if len(devbuf.devices()) < 2:
+        pytest.skip("needs two GPUs")
+    return devbuf.Device("cuda:1")
+
+
+@pytest.fixture
+def driver(gpu):
+    if not ON_TEST_DRIVER:
+        pytest.skip("needs the test driver")
+    controls = Controls()
+    yield controls
+    controls.stop_failing()
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def device(request):
+    if request.param == "cuda":
+        return request.getfixturevalue("gpu")
+    _used.add("cpu")
+    return devbuf.Device("cpu")
+
+
+@pytest.fixture(params=KINDS)
+def kind(request):
+    return request.param
+
+
+@pytest.fixture
+def foreign(gpu):
+    stream = ForeignStream()
+    yield stream
+    stream.destroy()
+
+
+@pytest.fixture(params=["private", "given out", "foreign"])
+def any_stream(request, gpu):
+    """A Stream for each way in which holds are tracked."""
+    if request.param == "foreign":
+        return devbuf.Stream.wrap(request.getfixturevalue("foreign"))
+    stream = devbuf.Stream(gpu)
+    if request.param == "given out":
+        assert stream.handle
+    return stream
+
+
+@pytest.fixture
+def build():
+    if BUILD is None:
+        pytest.skip("needs the build that tools/test makes")
+    return BUILD

@@ -1,0 +1,227 @@
+// The rules that every call obeys, devices and contexts, and the controls for tests.
+#include "machine.hpp"
+
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstdio>
+#include <cstdlib>
+#include <utility>
+
+namespace test_driver {
+namespace {
+
+long this_thread() {
+  static thread_local const long id = syscall(SYS_gettid);
+  return id;
+}
+
+void count(std::map<std::string, long, std::less<>>& counts, const char* name) {
+  const auto known = counts.find(name);
+  ++(known == counts.end() ? counts[name] : known->second);
+}
+
+void apply_injection(const char* name) {
+  injection& next = the_machine().injected;
+  const bool matches = next.function.empty() ? next.thread == this_thread() : next.function == name;
+  if (next.countdown >= 0 && matches && next.countdown-- == 0) throw refusal{next.code};
+}
+
+}  // namespace
+
+machine& the_machine() {
+  static auto* const instance = new machine;
+  return *instance;
+}
+
+int setting(const char* name, int fallback) {
+  const char* const text = std::getenv((std::string("TEST_DRIVER_") + name).c_str());
+  return text ? static_cast<int>(std::strtol(text, nullptr, 10)) : fallback;
+}
+
+void violation(const std::string& what) {
+  std::fprintf(stderr, "test driver: %s\n", what.c_str());
+  the_machine().violations += what + "\n";
+}
+
+void reject(CUresult code, const std::string& why) {
+  violation(why);
+  throw refusal{code};
+}
+
+CUcontext current_context() { return context_stack.empty() ? nullptr : context_stack.back(); }
+
+CUresult api(const char* name, int rules, const std::function<void()>& body) {
+  machine& self = the_machine();
+  if (self.initialised && self.process != getpid()) {
+    std::fprintf(stderr, "test driver: %s was called after a fork\n", name);
+    return CUDA_ERROR_NOT_INITIALIZED;
+  }
+  const std::scoped_lock guard(self.mutex);
+  try {
+    if (!self.initialised) return CUDA_ERROR_NOT_INITIALIZED;
+    count(self.calls, name);
+    if (this_thread() == self.process) count(self.main_thread_calls, name);
+    if (in_callback) reject(CUDA_ERROR_NOT_PERMITTED, name + std::string(" in a callback"));
+    if ((rules & never_fails) == 0) apply_injection(name);
+    if ((rules & needs_context) != 0) {
+      if (!current_context())
+        reject(CUDA_ERROR_INVALID_CONTEXT, name + std::string(" with no context"));
+      if (self.fault != CUDA_SUCCESS) return self.fault;
+    }
+    if ((rules & unsafe_in_capture) != 0 && capture_mode != CU_STREAM_CAPTURE_MODE_RELAXED) {
+      for (const auto& each : self.queues) spoil_capture(*each, name);
+    }
+    body();
+    return CUDA_SUCCESS;
+  } catch (const refusal& refused) {
+    return refused.code;
+  }
+}
+
+}  // namespace test_driver
+
+using namespace test_driver;
+
+// NOLINTBEGIN(readability-identifier-naming,readability-inconsistent-declaration-parameter-name)
+extern "C" {
+
+CUresult cuDriverGetVersion(int* version) {
+  *version = setting("VERSION", 13000);
+  return CUDA_SUCCESS;
+}
+
+CUresult cuInit(unsigned /*flags*/) {
+  machine& self = the_machine();
+  if (const int result = setting("INIT_RESULT", 0)) return static_cast<CUresult>(result);
+  if (self.initialised) return self.process == getpid() ? CUDA_SUCCESS : CUDA_ERROR_NOT_INITIALIZED;
+  const std::scoped_lock guard(self.mutex);
+  self.process = getpid();
+  for (const int i : {0, 1}) self.legacy[i] = make_queue(&self.primary[i], false);
+  self.initialised = true;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuDeviceGetCount(int* count) {
+  return api(__func__, none, [&] { *count = 2; });
+}
+
+CUresult cuDeviceGet(CUdevice* device, int ordinal) {
+  return api(__func__, none, [&] {
+    if (ordinal < 0 || ordinal > 1) throw refusal{CUDA_ERROR_INVALID_DEVICE};
+    *device = ordinal;
+  });
+}
+
+CUresult cuDeviceGetName(char* name, int size, CUdevice device) {
+  return api(__func__, none,
+             [&] { std::snprintf(name, static_cast<std::size_t>(size), "Test GPU %d", device); });
+}
+
+CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute which, CUdevice /*device*/) {
+  return api(__func__, none, [&] {
+    switch (which) {
+      case CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT: *value = 2; break;
+      case CU_DEVICE_ATTRIBUTE_MAX_PITCH: *value = INT32_MAX; break;
+      case CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED: *value = setting("POOLS", 1); break;
+      case CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM:
+        *value = setting("HOST_POINTERS", 1);
+        break;
+      default: reject(CUDA_ERROR_INVALID_VALUE, "an attribute that the test driver lacks");
+    }
+  });
+}
+
+CUresult cuDeviceTotalMem(std::size_t* bytes, CUdevice /*device*/) {
+  return api(__func__, none, [&] { *bytes = the_machine().capacity; });
+}
+
+CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) {
+  return api(__func__, none, [&] { *context = &the_machine().primary[device]; });
+}
+
+CUresult cuCtxCreate(CUcontext* context, unsigned /*flags*/, CUdevice device) {
+  return api(__func__, none, [&] { context_stack.push_back(*context = new CUctx_st{device}); });
+}
+
+CUresult cuCtxDestroy(CUcontext context) {
+  return api(__func__, none, [&] {
+    std::erase(context_stack, context);
+    delete context;
+  });
+}
+
+CUresult cuCtxGetCurrent(CUcontext* context) {
+  return api(__func__, none, [&] { *context = current_context(); });
+}
+
+CUresult cuCtxPushCurrent(CUcontext context) {
+  return api(__func__, none, [&] { context_stack.push_back(context); });
+}
+
+CUresult cuCtxPopCurrent(CUcontext* context) {
+  return api(__func__, never_fails, [&] {
+    if (context_stack.empty()) reject(CUDA_ERROR_INVALID_CONTEXT, "a pop with no context");
+    *context = context_stack.back();
+    context_stack.pop_back();
+  });
+}
+
+CUresult cuCtxGetDevice(CUdevice* device) {
+  return api(__func__, needs_context, [&] { *device = current_context()->device; });
+}
+
+CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode* mode) {
+  return api(__func__, never_fails, [&] { std::swap(*mode, capture_mode); });
+}
+
+// The controls, which support/driver.py calls.
+
+long test_calls(const char* name, int main_thread_only) {
+  machine& self = the_machine();
+  const std::scoped_lock guard(self.mutex);
+  long total = 0;
+  for (const auto& [function, times] :
+       main_thread_only != 0 ? self.main_thread_calls : self.calls) {
+    if (function.starts_with(name)) total += times;
+  }
+  return total;
+}
+
+// Returns whether the failure that was set before has happened.
+int test_fail(const char* function, long after_calls, int code) {
+  const std::scoped_lock guard(the_machine().mutex);
+  const injection next{function, after_calls, static_cast<CUresult>(code), this_thread()};
+  return std::exchange(the_machine().injected, next).countdown < 0 ? 1 : 0;
+}
+
+void test_fault(int code) {
+  const std::scoped_lock guard(the_machine().mutex);
+  the_machine().fault = static_cast<CUresult>(code);
+  the_machine().changed.notify_all();
+}
+
+std::size_t test_set_capacity(std::size_t bytes) {
+  const std::scoped_lock guard(the_machine().mutex);
+  return std::exchange(the_machine().capacity, bytes);
+}
+
+std::size_t test_bytes_in_use(int device, int on_host) {
+  const std::scoped_lock guard(the_machine().mutex);
+  return bytes_in_use(device, on_host != 0);
+}
+
+unsigned test_take_widest_launch() {
+  const std::scoped_lock guard(the_machine().mutex);
+  return std::exchange(the_machine().widest_launch, 0);
+}
+
+const char* test_take_violations() {
+  static thread_local std::string taken;
+  const std::scoped_lock guard(the_machine().mutex);
+  taken = std::exchange(the_machine().violations, {});
+  return taken.c_str();
+}
+}
+// NOLINTEND(readability-identifier-naming,readability-inconsistent-declaration-parameter-name)

@@ -1,0 +1,168 @@
+// The test driver: a libcuda.so.1 that runs on the CPU. It does queued work as late as CUDA allows,
+// keeps device memory out of the host's reach, and records every breach of the driver's rules.
+#pragma once
+
+#include <cuda.h>
+
+#include <condition_variable>
+#include <cstdint>
+#include <deque>
+#include <functional>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <set>
+#include <string>
+#include <vector>
+
+// NOLINTBEGIN(readability-identifier-naming): cuda.h declares these.
+struct CUctx_st {
+  int device = 0;
+};
+
+struct CUuserObject_st {
+  CUhostFn destroy;
+  void* data;
+  unsigned references;
+};
+
+struct CUgraph_st {
+  std::vector<std::function<void()>> steps;
+  std::vector<CUuserObject> objects;
+};
+
+namespace test_driver {
+
+struct queue;
+
+// Reached once `count` operations of the queue have run.
+struct point {
+  std::shared_ptr<queue> in;
+  std::uint64_t count = 0;
+};
+
+struct operation {
+  std::function<void()> work;
+  point after;
+  const volatile std::uint32_t* gate = nullptr;  // holds the queue while it is zero
+  std::function<void(CUresult)> callback;
+};
+
+struct queue {
+  CUcontext context = nullptr;
+  unsigned long long id = 0;
+  bool blocking = false;  // synchronises with the legacy stream
+  std::deque<operation> pending;
+  std::uint64_t done = 0;
+  std::uint64_t asked = 0;  // the furthest that a query has asked about
+
+  CUgraph capture = nullptr;
+  bool capture_spoilt = false;
+
+  std::uint64_t issued() const { return done + pending.size(); }
+};
+
+}  // namespace test_driver
+
+struct CUstream_st {
+  std::shared_ptr<test_driver::queue> queue;
+};
+
+struct CUevent_st {
+  CUcontext context;
+  bool timing;
+  bool captured = false;
+  test_driver::point at;
+  std::shared_ptr<double> seconds;
+};
+// NOLINTEND(readability-identifier-naming)
+
+namespace test_driver {
+
+// Ends a call with that result.
+struct refusal {
+  CUresult code;
+};
+
+enum class memory_kind : std::uint8_t { device, pooled, managed, pinned, registered };
+
+struct allocation {
+  CUdeviceptr start;
+  std::size_t size;
+  memory_kind kind;
+  int device;
+  std::byte* backing;
+  bool readonly = false;
+
+  bool on_host() const { return kind == memory_kind::pinned || kind == memory_kind::registered; }
+  bool on_device() const { return kind == memory_kind::device || kind == memory_kind::pooled; }
+};
+
+struct injection {
+  std::string function;  // empty: any, on the thread that asked
+  long countdown = -1;
+  CUresult code = CUDA_SUCCESS;
+  long thread = 0;
+};
+
+struct machine {
+  std::mutex mutex;
+  std::condition_variable_any changed;
+  bool initialised = false;
+  int process = 0;
+  CUresult fault = CUDA_SUCCESS;
+  CUctx_st primary[2] = {{0}, {1}};
+
+  std::map<CUdeviceptr, allocation> allocations;
+  std::size_t capacity = std::size_t{8} << 30;
+  std::shared_ptr<queue> legacy[2];
+  std::set<CUstream> streams;
+  std::vector<std::shared_ptr<queue>> queues;
+  std::vector<CUuserObject> dead_objects;
+
+  std::map<std::string, long, std::less<>> calls;
+  std::map<std::string, long, std::less<>> main_thread_calls;
+  std::string violations;
+  injection injected;
+  unsigned widest_launch = 0;
+};
+
+machine& the_machine();
+int setting(const char* name, int fallback);
+
+void violation(const std::string& what);
+[[noreturn]] void reject(CUresult code, const std::string& why);
+
+inline thread_local std::vector<CUcontext> context_stack;
+inline thread_local CUstreamCaptureMode capture_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
+inline thread_local bool in_callback = false;
+
+CUcontext current_context();
+
+enum rules : std::uint8_t {
+  none = 0,
+  needs_context = 1,  // and reports a sticky fault
+  unsafe_in_capture = 2,
+  never_fails = 4,
+};
+
+// Every entry point runs its body through this, under the machine's lock.
+CUresult api(const char* name, int rules, const std::function<void()>& body);
+
+// memory.cpp
+const allocation* find_allocation(CUdeviceptr at);
+std::size_t bytes_in_use(int device, bool on_host);
+// Where a GPU's access really goes. A range that is not all in one live allocation is a fault.
+std::byte* reach(CUdeviceptr at, std::size_t size, bool writing);
+
+// queues.cpp
+std::shared_ptr<queue> make_queue(CUcontext context, bool blocking);
+std::shared_ptr<queue> queue_of(CUstream stream);
+std::shared_ptr<queue> queue_in_context(CUstream stream);
+void enqueue(const std::shared_ptr<queue>& on, operation next);
+void spoil_capture(queue& on, const char* by);
+bool query(const point& at);
+void wait(const point& at);
+void start_callback_thread();
+
+}  // namespace test_driver

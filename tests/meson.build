@@ -1,0 +1,2 @@
+subdir('driver')
+subdir('native')

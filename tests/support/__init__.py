@@ -1,0 +1,82 @@
+"""What the tests share."""
+
+import contextlib
+import os
+import random
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+import devbuf
+
+KIB = 1 << 10
+MIB = 1 << 20
+KINDS = ["device", "pinned", "managed", "host"]
+ROOT = Path(__file__).resolve().parents[2]
+BUILD = Path(os.environ["DEVBUF_TEST_BUILD"]) if "DEVBUF_TEST_BUILD" in os.environ else None
+ON_TEST_DRIVER = BUILD is not None and not os.environ.get("DEVBUF_TEST_GPU")
+PATIENCE = 20
+
+
+def noise(size, seed=0):
+    return random.Random(seed).randbytes(size)
+
+
+def holding(data, device, kind="device"):
+    buffer = devbuf.Buffer(len(data), device, kind=kind)
+    buffer.copy_from(data)
+    return buffer
+
+
+def zeros(size, device, kind="device"):
+    return holding(bytes(size), device, kind)
+
+
+def eventually(condition):
+    """Whether the condition comes true. The deadline only keeps a failure from hanging."""
+    deadline = time.monotonic() + PATIENCE
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(0.002)
+    return condition()
+
+
+def is_exported(array):
+    """Whether anything holds an export of the bytearray."""
+    try:
+        array.append(0)
+    except BufferError:
+        return True
+    array.pop()
+    return False
+
+
+@contextlib.contextmanager
+def tuned(**thresholds):
+    before = {name: devbuf._native._tune(name, value) for name, value in thresholds.items()}
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            devbuf._native._tune(name, value)
+
+
+def python(*arguments, **environment):
+    """Runs a fresh interpreter on the same driver."""
+    path = os.pathsep.join(filter(None, [str(ROOT / "tests"), os.environ.get("PYTHONPATH")]))
+    return subprocess.run(
+        [sys.executable, *map(str, arguments)],
+        env={**os.environ, "PYTHONPATH": path, **environment},
+        capture_output=True,
+        text=True,
+        timeout=100,
+        check=False,
+    )
+
+
+def output_of(code, **environment):
+    """What the code prints, in a process that must end cleanly."""
+    result = python("-W", "ignore::DeprecationWarning", "-c", textwrap.dedent(code), **environment)
+    assert (result.returncode, result.stderr) == (0, "")
+    return result.stdout.strip()

@@ -1,0 +1,145 @@
+"""Promise 2: nothing is freed under queued work, and nothing is held for long after it."""
+
+import mmap
+import sys
+import weakref
+
+import numpy as np
+import pytest
+
+import devbuf
+from support import MIB, eventually, holding, is_exported, noise, zeros
+from support.driver import ForeignStream, Gate, registered
+from support.producers import CudaArray, DLPackArray
+
+GPU_KINDS = ["device", "pinned", "managed"]
+
+
+@pytest.mark.parametrize("kind", GPU_KINDS)
+def test_dropped_source_is_not_reused(gpu, any_stream, kind):
+    source, target, spare = holding(noise(999), gpu, kind), zeros(999, gpu), zeros(999, gpu, kind)
+    del spare
+    with Gate(any_stream):
+        target.copy_from(source, stream=any_stream)
+        source.close()
+        zeros(999, gpu, kind)
+    assert target.tobytes() == noise(999)
+
+
+@pytest.mark.parametrize("kind", GPU_KINDS)
+def test_dropped_destination_is_not_reused(gpu, any_stream, kind):
+    target, spare = zeros(999, gpu, kind), zeros(999, gpu, kind)
+    del spare
+    with Gate(any_stream):
+        target.fill(7, stream=any_stream)
+        del target
+        successor = zeros(999, gpu, kind)
+    any_stream.synchronize()
+    assert successor.tobytes() == bytes(999)
+
+
+@pytest.mark.parametrize("through", ["the pin", "the array"])
+def test_pin_and_export_outlive_close(gpu, any_stream, through):
+    data, target = bytearray(noise(MIB)), zeros(MIB, gpu)
+    pinned = devbuf.Buffer.pin(data)
+    with Gate(any_stream):
+        target.copy_from(pinned if through == "the pin" else data, stream=any_stream)
+        pinned.close()
+        assert is_exported(data) and devbuf.Buffer.wrap(data).kind == "pinned"
+    any_stream.synchronize()
+    assert target.tobytes() == data
+    assert eventually(lambda: not is_exported(data))
+
+
+def test_memory_can_be_pinned_again_at_once(gpu):
+    data, target, stream = bytearray(noise(MIB)), zeros(MIB, gpu), devbuf.Stream(gpu)
+    for _ in range(20):
+        target.copy_from(devbuf.Buffer.pin(data), stream=stream)
+        stream.synchronize()
+    assert target.tobytes() == data
+
+
+def test_export_pinned_elsewhere_is_held(gpu, any_stream):
+    mapping, target = mmap.mmap(-1, 4096), zeros(4096, gpu)
+    with registered(np.frombuffer(mapping).ctypes.data, 4096):
+        with Gate(any_stream):
+            target.copy_from(mapping, stream=any_stream)
+            with pytest.raises(BufferError):
+                mapping.close()
+        any_stream.synchronize()
+    mapping.close()
+
+
+@pytest.mark.parametrize("wait", ["stream", "event", "done", "nobody", "another library"])
+def test_holds_go_once_the_work_is_over(gpu, any_stream, wait):
+    buffer = zeros(64, gpu)
+    array = (
+        DLPackArray(buffer.ptr, [64], device_type=2)
+        if wait == "another library"
+        else CudaArray(buffer)
+    )
+    alive = weakref.ref(array)
+    with Gate(any_stream):
+        devbuf.fill(array, 7, stream=any_stream)
+        del array
+        assert alive() is not None
+    if wait == "another library":
+        ForeignStream(any_stream.handle).synchronize()
+        assert eventually(lambda: alive().deleted == 1)
+    elif wait == "nobody":
+        assert eventually(lambda: alive() is None)
+    else:
+        if wait == "done":
+            assert eventually(lambda: any_stream.done)
+        else:
+            (any_stream if wait == "stream" else any_stream.record()).synchronize()
+        assert alive() is None
+
+
+def test_dropped_stream_keeps_its_holds(gpu):
+    buffer, stream = zeros(64, gpu), devbuf.Stream(gpu)
+    array = CudaArray(buffer)
+    alive = weakref.ref(array)
+    with Gate(stream):
+        devbuf.fill(array, 7, stream=stream)
+        del array, stream
+        assert alive() is not None
+    assert eventually(lambda: alive() is None)
+    assert buffer.tobytes() == b"\7" * 64
+
+
+def test_holds_are_bounded_when_nobody_waits(gpu, any_stream):
+    array = CudaArray(zeros(4, gpu))
+    most = 0
+    for _ in range(20_000):
+        devbuf.fill(array, 7, stream=any_stream)
+        most = max(most, sys.getrefcount(array))
+    assert most < 5000
+
+
+@pytest.mark.parametrize("kind", GPU_KINDS)
+@pytest.mark.parametrize("covered_by", ["the legacy stream", "close"])
+def test_other_libraries_work_is_covered(gpu, foreign, kind, covered_by):
+    other = foreign if covered_by == "close" else ForeignStream(1)
+    buffer, spare, own = zeros(999, gpu, kind), zeros(999, gpu, kind), devbuf.Stream(gpu)
+    del spare
+    with Gate(other):
+        other.memset(buffer.ptr, 7, 999)
+        buffer.close(other if covered_by == "close" else None)
+        successor = devbuf.Buffer(999, gpu, kind=kind)
+        successor.fill(0, stream=own)
+        own.synchronize()
+    other.synchronize()
+    assert successor.tobytes() == bytes(999)
+
+
+def test_wait_never_unpins(driver, gpu):
+    data, stream = bytearray(MIB), devbuf.Stream(gpu)
+    with Gate(stream):
+        devbuf.Buffer.pin(data).fill(7, stream=stream)
+        devbuf.Buffer(300 * MIB, gpu, kind="pinned")[:4].fill(7, stream=stream)
+    freed = driver.calls("cuMemFreeHost")
+    with driver.counting("cuMemHostUnregister", "cuMemFreeHost") as counts:
+        stream.synchronize()
+    assert not any(counts.values())
+    assert eventually(lambda: not is_exported(data) and driver.calls("cuMemFreeHost") > freed)

@@ -1,0 +1,188 @@
+"""Promises 1 and 4: what a call comes after."""
+
+import pytest
+
+import devbuf
+from support import holding, zeros
+from support.driver import ForeignStream, Gate
+from support.producers import CudaArray, DLPackArray, ExchangeArray, Legacy
+
+SEVENS = b"\7" * 64
+GPU_KINDS = ["device", "pinned", "managed"]
+
+
+@pytest.mark.parametrize("kind", GPU_KINDS)
+def test_call_without_a_stream_is_finished_on_return(gpu, foreign, kind):
+    buffer, seen = zeros(64, gpu, kind), zeros(64, gpu)
+    addresses = seen.ptr, buffer.ptr
+    buffer.fill(7)
+    foreign.memcpy(*addresses, 64)
+    foreign.synchronize()
+    assert seen.tobytes() == SEVENS
+
+
+@pytest.mark.parametrize("kind", GPU_KINDS)
+def test_call_without_a_stream_follows_the_legacy_stream(gpu, kind):
+    buffer, legacy = zeros(64, gpu, kind), ForeignStream(1)
+    with Gate(legacy) as gate:
+        legacy.memset(buffer.ptr, 7, 64)
+        gate.open_soon()
+        assert buffer.tobytes() == SEVENS
+
+
+@pytest.mark.parametrize("kind", GPU_KINDS)
+@pytest.mark.parametrize(
+    "alias",
+    [lambda it: it, lambda it: it[:][:64], lambda it: it.view("int64")[::-1], devbuf.Buffer.wrap],
+)
+def test_call_without_a_stream_follows_queued_work_on_its_bytes(gpu, any_stream, kind, alias):
+    buffer, back = zeros(64, gpu, kind), bytearray(64)
+    other = alias(buffer)
+    with Gate(any_stream) as gate:
+        buffer[:32].fill(7, stream=any_stream)
+        buffer[32:].fill(7, stream=any_stream)
+        gate.open_soon()
+        devbuf.copy(back, other)
+        assert back == SEVENS
+
+
+def test_write_without_a_stream_follows_a_queued_read(gpu, any_stream):
+    source, target = holding(SEVENS, gpu, "pinned"), zeros(64, gpu)
+    with Gate(any_stream) as gate:
+        target.copy_from(source, stream=any_stream)
+        gate.open_soon()
+        source.fill(0)
+    assert target.tobytes() == SEVENS
+
+
+def test_other_slices_are_not_waited_for(gpu, any_stream):
+    buffer = zeros(128, gpu, "pinned")
+    buffer[:64].fill(7, stream=any_stream)
+    with Gate(any_stream):
+        buffer[64:].fill(9, stream=any_stream)
+        assert buffer[:64].tobytes() == bytes(memoryview(buffer[:64])) == SEVENS
+        assert buffer[:64].__cuda_array_interface__["stream"] is None
+
+
+def make_producer(protocol, buffer, monkeypatch):
+    """An array, and a function that sets its library's current stream."""
+    if protocol == "interface":
+        array = CudaArray(buffer)
+        return array, lambda stream: array.keys.update(stream=stream.handle)
+    if protocol == "table":
+        array = ExchangeArray(buffer.ptr, [64], device_type=2)
+        return array, lambda stream: monkeypatch.setattr(ExchangeArray, "current", stream)
+    array = DLPackArray(
+        buffer.ptr, [64], device_type=2, **({"form": Legacy} if protocol == "legacy" else {})
+    )
+    return array, lambda stream: setattr(array, "current", stream)
+
+
+@pytest.mark.parametrize("protocol", ["interface", "table", "dlpack", "legacy"])
+@pytest.mark.parametrize("producer", [None, 1, 2], ids=["side", "default", "per-thread"])
+@pytest.mark.parametrize("consumer", ["none", "own", "foreign", 0, 2])
+@pytest.mark.parametrize("described_before", [False, True])
+def test_operand_is_used_after_its_producer(
+    gpu, foreign, monkeypatch, protocol, producer, consumer, described_before
+):
+    buffer, seen, current = zeros(64, gpu), zeros(64, gpu), ForeignStream(producer)
+    array, set_current = make_producer(protocol, buffer, monkeypatch)
+    operand = devbuf.Array(array)[:] if described_before else array
+    stream = {"none": None, "own": devbuf.Stream(gpu), "foreign": foreign}.get(consumer, consumer)
+    set_current(current)
+    with Gate(current) as gate:
+        current.memset(buffer.ptr, 7, 64)
+        if stream is None:
+            gate.open_soon()
+        seen.copy_from(operand, stream=stream)
+        gate.open_soon()
+        assert seen.tobytes() == SEVENS
+    current.destroy()
+
+
+@pytest.mark.parametrize("protocol", ["interface", "table", "dlpack"])
+def test_unordered_array_opts_out_and_wrap_waits_once(gpu, foreign, monkeypatch, protocol):
+    buffer = zeros(64, gpu)
+    array, set_current = make_producer(protocol, buffer, monkeypatch)
+    set_current(foreign)
+    with Gate(foreign) as gate:
+        foreign.memset(buffer.ptr, 7, 64)
+        early = bytearray(b"?" * 64)
+        devbuf.copy(early, devbuf.Array(array, ordered=False))
+        assert early == bytes(64)
+        gate.open_soon()
+        wrapped = devbuf.Buffer.wrap(array)
+        assert gate.is_open
+    with Gate(foreign):
+        assert wrapped.tobytes() == SEVENS
+
+
+def test_producer_is_never_held_back(gpu, foreign):
+    buffer, stream = zeros(64, gpu), devbuf.Stream(gpu)
+    with Gate(stream):
+        devbuf.fill(CudaArray(buffer, stream=foreign.handle), 7, stream=stream)
+        foreign.synchronize()
+        assert not stream.done
+
+
+def test_batch_orders_once_for_each_producer_stream(driver, gpu, foreign):
+    buffer, stream = zeros(40, gpu), devbuf.Stream(gpu)
+    pieces = [CudaArray(buffer[i : i + 1], stream=(foreign.handle, 1)[i % 2]) for i in range(20)]
+    with driver.counting("cuStreamWaitEvent") as counts:
+        devbuf.gather(buffer[20:], pieces, stream=stream)
+    assert counts["cuStreamWaitEvent"] == 2
+
+
+def test_protocol_that_leaves_the_stream_unsaid_comes_last(gpu, foreign):
+    buffer = zeros(64, gpu)
+
+    class Both(DLPackArray):
+        __cuda_array_interface__ = CudaArray(buffer, version=2, data=(buffer.ptr, True)).keys
+
+    array, back = Both(buffer.ptr, [64], device_type=2, form=Legacy), bytearray(64)
+    array.current = foreign
+    with Gate(foreign) as gate:
+        foreign.memset(buffer.ptr, 7, 64)
+        gate.open_soon()
+        devbuf.copy(back, array)
+    assert back == SEVENS
+    assert devbuf.Array(array).readonly
+
+
+@pytest.mark.parametrize("protocol", ["dlpack", "interface"])
+def test_export_is_ordered_without_blocking(gpu, any_stream, protocol):
+    buffer, seen = zeros(64, gpu), zeros(64, gpu)
+    with Gate(any_stream) as gate:
+        buffer.fill(7, stream=any_stream)
+        if protocol == "dlpack":
+            consumer = ForeignStream()
+            buffer.__dlpack__(stream=consumer.handle)
+        else:
+            consumer = ForeignStream(buffer.__cuda_array_interface__["stream"])
+        consumer.memcpy(seen.ptr, buffer.ptr, 64)
+        gate.open_soon()
+        consumer.synchronize()
+    assert seen.tobytes() == SEVENS
+    consumer.destroy()
+
+
+def test_export_passes_on_the_producers_pending_work(gpu, foreign):
+    buffer, seen, consumer = zeros(64, gpu), zeros(64, gpu), ForeignStream()
+    array = devbuf.Array(CudaArray(buffer, stream=foreign.handle))
+    with Gate(foreign) as gate:
+        foreign.memset(buffer.ptr, 7, 64)
+        array.__dlpack__(stream=consumer.handle)
+        consumer.memcpy(seen.ptr, buffer.ptr, 64)
+        gate.open_soon()
+        consumer.synchronize()
+    assert seen.tobytes() == SEVENS
+
+
+@pytest.mark.parametrize("kind", ["pinned", "managed"])
+def test_host_export_waits(gpu, any_stream, kind):
+    buffer = zeros(64, gpu, kind)
+    with Gate(any_stream) as gate:
+        buffer.fill(7, stream=any_stream)
+        buffer.__dlpack__(stream=-1)
+        gate.open_soon()
+        assert bytes(memoryview(buffer)) == SEVENS
