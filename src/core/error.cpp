@@ -19,6 +19,17 @@ void refuse_capture(std::string_view what, std::string_view remedy) {
               {.code = 900, .name = "CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED"});
 }
 
+bool is_fatal(const std::exception_ptr& problem) noexcept {
+  try {
+    if (problem) std::rethrow_exception(problem);
+  } catch (const error& cause) {
+    return cause.status().fatal;
+  } catch (const std::exception&) {
+    return false;
+  }
+  return false;
+}
+
 void report_unraisable(const char* during) noexcept {
   try {
     throw;

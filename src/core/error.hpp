@@ -71,6 +71,9 @@ template <class... Parts>
 // Refuses a call that a CUDA graph cannot hold. The capture stays valid.
 [[noreturn]] void refuse_capture(std::string_view what, std::string_view remedy);
 
+// Whether it is an error that says the context is dead. It may be null.
+bool is_fatal(const std::exception_ptr& problem) noexcept;
+
 // For clean-up that has nobody to throw to. Call it in a catch block.
 void report_unraisable(const char* during) noexcept;
 

@@ -138,7 +138,8 @@ void job::finish() noexcept {
   }
   for (const auto& whom : listeners_) whom->signal(problem_);
   listeners_.clear();
-  if (next) next->unblock(nullptr);
+  // The next job may have no gate of its own to tell it of a fault.
+  if (next) next->unblock(is_fatal(problem_) ? problem_ : nullptr);
 }
 
 bool job::done() {

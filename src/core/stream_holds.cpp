@@ -82,14 +82,7 @@ shared<event> stream::cover(position upto, interrupter& stop) {
 }
 
 void stream::settle(const receipt& issued, const std::exception_ptr& problem) noexcept {
-  try {
-    retire_if(issued.upto, [&] {
-      if (problem) std::rethrow_exception(problem);
-      return true;
-    });
-  } catch (const std::exception&) {
-    return;  // the listener has it
-  }
+  if (!problem || is_fatal(problem)) holds_.retire(issued.upto);
 }
 
 bool stream::poll(event& point, position upto) {

@@ -28,7 +28,7 @@ inline constexpr std::size_t mib = 1024 * kib;
   X(grain_min, 64 * kib)                                                                           \
   X(grain_max, 256 * kib)                                                                          \
   X(threaded_min, 256 * kib)                                                                       \
-  X(threads_max, 16)                                                                               \
+  X(helpers_max, 15)                                                                               \
   X(streaming_up_min, 4 * mib)                                                                     \
   X(streaming_down_min, 4 * mib)                                                                   \
   X(streaming_host_min, 16 * mib)                                                                  \

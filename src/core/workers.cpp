@@ -185,7 +185,9 @@ std::size_t grain_for(std::size_t bytes) {
 }
 
 std::size_t helpers_for(std::size_t bytes) {
-  return bytes < tuning.threaded_min ? 0 : std::min(threads() - 1, bytes / tuning.grain_min);
+  return bytes < tuning.threaded_min
+             ? 0
+             : std::min({threads() - 1, bytes / tuning.grain_min, tuning.helpers_max});
 }
 
 void start() {

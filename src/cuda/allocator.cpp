@@ -39,11 +39,7 @@ class allocator::block final : public exportable, private chore {
   void unused() noexcept override { start != 0 ? source_.put(*this) : delete this; }
 
   void clean_up() noexcept override {
-    try {
-      source_.free_raw(start);
-    } catch (...) {
-      report_unraisable("freeing memory");
-    }
+    release_in(context_, "freeing memory", [&] { source_.free_raw(start); });
     delete this;
   }
 
@@ -91,14 +87,13 @@ CUresult allocator::allocate_raw(address& start, std::size_t size) {
     if (result != CUDA_SUCCESS) return result;
     // This makes the memory usable on every stream.
     result = driver.synchronize_stream.attempt(pool_stream_);
-    if (result != CUDA_SUCCESS) driver.free_pooled.attempt(pointer, pool_stream_);
+    if (result != CUDA_SUCCESS) free_raw(pointer);
   }
   if (result == CUDA_SUCCESS) start = pointer;
   return result;
 }
 
 void allocator::free_raw(address start) {
-  const beside_captures scope(context_);
   if (kind_ == place::pinned) {
     driver.free_pinned(host_pointer(start));
   } else if (!pooled()) {

@@ -70,4 +70,18 @@ class beside_captures : immovable {
   CUstreamCaptureMode mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
 };
 
+// Calls `release()` for a chore. A failure to enter the context must not leak, so that is retried.
+template <class Release>
+void release_in(const context& owner_context, const char* during, Release release) noexcept {
+  for (int tries_left = 2; tries_left-- > 0;) {
+    try {
+      const beside_captures scope(owner_context);
+      tries_left = 0;
+      release();
+    } catch (...) {
+      if (tries_left == 0) report_unraisable(during);
+    }
+  }
+}
+
 }  // namespace devbuf::cuda

@@ -133,12 +133,7 @@ void gpu_stream::dispose() noexcept {
 }
 
 void gpu_stream::clean_up() noexcept {
-  try {
-    const beside_captures scope(resources.ctx);
-    driver.destroy_stream(raw_);
-  } catch (...) {
-    report_unraisable("destroying a stream");
-  }
+  release_in(resources.ctx, "destroying a stream", [&] { driver.destroy_stream(raw_); });
   delete this;
 }
 

@@ -69,12 +69,7 @@ class pin_registry::registration final : public exportable, private chore {
 
   void clean_up() noexcept override {
     const std::scoped_lock one_at_a_time(registry_.pinning_);
-    try {
-      const beside_captures scope(context_);
-      driver.unpin(host_pointer(bytes.low));
-    } catch (...) {
-      report_unraisable("unpinning memory");
-    }
+    release_in(context_, "unpinning memory", [&] { driver.unpin(host_pointer(bytes.low)); });
     {
       const std::scoped_lock guard(registry_.lock_);
       registry_.by_end_.erase(bytes.high);

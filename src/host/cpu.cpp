@@ -41,16 +41,17 @@ class host_memory final : public owner {
 };
 
 // Apart from its jobs, a cpu stream's work is over when the call returns.
-class cpu_event final : public event {
+class cpu_event final : public recycled<cpu_event, event> {
  public:
+  explicit cpu_event(free_list<cpu_event>& pool) noexcept : recycled(pool) {}
+
+  std::chrono::steady_clock::time_point time;
+
   bool done() override { return true; }
   void notify(shared<listener> whom) override { whom->signal(nullptr); }
   double seconds_until(event& later) override {
-    return std::chrono::duration<double>(static_cast<cpu_event&>(later).time_ - time_).count();
+    return std::chrono::duration<double>(static_cast<cpu_event&>(later).time - time).count();
   }
-
- private:
-  std::chrono::steady_clock::time_point time_ = std::chrono::steady_clock::now();
 };
 
 class cpu_stream final : public stream {
@@ -60,7 +61,11 @@ class cpu_stream final : public stream {
   stream_handle handle() const noexcept override { return 0; }
   bool capturing() override { return false; }
   bool idle() override { return true; }
-  shared<event> mark(bool /*timing*/) override { return shared<cpu_event>::make(); }
+  shared<event> mark(bool timing) override {
+    shared<cpu_event> point = per_process<free_list<cpu_event>>().take();
+    if (timing) point->time = std::chrono::steady_clock::now();
+    return point;
+  }
   void follow(event& point) override {
     uninterrupted patiently;
     point.synchronize(patiently);

@@ -9,7 +9,6 @@
 #include <thread>
 
 #include "core/error.hpp"
-#include "core/tuning.hpp"
 #include "host/system_files.hpp"
 
 namespace devbuf::host {
@@ -61,11 +60,12 @@ std::size_t cgroup_cpus(const std::string& membership, const std::string& root) 
 }
 
 std::size_t count_threads() {
+  constexpr std::size_t most_by_default = 16;
   constexpr std::size_t most = 256;
   const char* const setting = std::getenv("DEVBUF_THREADS");
   if (!setting || *setting == '\0') {
     return std::min(
-        {affinity_cpus(), cgroup_cpus("/proc/self/cgroup", "/sys/fs/cgroup"), tuning.threads_max});
+        {affinity_cpus(), cgroup_cpus("/proc/self/cgroup", "/sys/fs/cgroup"), most_by_default});
   }
   const std::string_view text = setting;
   std::size_t count = 0;

@@ -25,7 +25,7 @@ def noise(size, seed=0):
 
 
 def holding(data, device, kind="device"):
-    buffer = devbuf.Buffer(len(data), device, kind=kind)
+    buffer = devbuf.Buffer(devbuf.asarray(data).nbytes, device, kind=kind)
     buffer.copy_from(data)
     return buffer
 

@@ -1,0 +1,59 @@
+"""Random strided arrays, each over memory with guard bytes, and mirrored in NumPy."""
+
+import math
+
+import numpy as np
+from hypothesis import strategies as st
+
+import devbuf
+from support import KINDS, holding, noise
+
+DTYPES = ["u1", "i2", ">i2", "f4", "f8", "c16", "M8[s]", "S3", "V24", "i1,f4"]
+shapes = st.lists(st.sampled_from([1, 1, 2, 3, 4, 6, 17, 40]), max_size=4).filter(
+    lambda it: math.prod(it) <= 2000
+) | st.sampled_from([[0], [2, 0, 3], [2] * 8])
+
+
+class Mirrored:
+    """`array` is in devbuf's memory, and `model` is the same layout over a copy of it."""
+
+    def __init__(self, buffer, shadow, dtype, shape, strides, offset):
+        self.buffer, self.shadow = buffer, shadow
+        self.model = np.ndarray(shape, dtype, shadow, offset, strides)
+        lowest = offset + sum((n - 1) * step for n, step in zip(shape, strides) if step < 0 and n)
+        whole = buffer[lowest:].view(np.dtype(dtype), shape, strides=[abs(it) for it in strides])
+        self.array = whole[tuple(slice(None, None, -1 if it < 0 else 1) for it in strides)]
+
+    def store(self, data):
+        """Writes the model, in C order."""
+        raw = f"V{self.model.itemsize}"
+        self.model.view(raw)[...] = np.frombuffer(data, raw).reshape(self.model.shape)
+
+    def bytes(self):
+        return self.model.view(f"V{self.model.itemsize}").tobytes()
+
+    def agrees(self):
+        return self.buffer.tobytes() == self.shadow
+
+
+def draw_array(data, device, dtype, shape, *, broadcast=False, kind=None):
+    """Any order of axes, with gaps, reversals and an unaligned start."""
+    strides, size = [0] * len(shape), np.dtype(dtype).itemsize
+    offset = data.draw(st.sampled_from([0, 16, 16, 1, 4, 7]))
+    order = list(reversed(range(len(shape))))
+    for axis in data.draw(st.just(order) | st.permutations(order)):
+        style = data.draw(
+            st.sampled_from(["dense"] * 3 + ["gap", "odd", "reversed"] + ["broadcast"] * broadcast)
+        )
+        step = {"gap": 2 * size, "odd": size + 3, "broadcast": 0}.get(style, size)
+        reach = step * max(shape[axis] - 1, 0)
+        strides[axis] = -step if style == "reversed" else step
+        offset += reach if style == "reversed" else 0
+        size += reach
+    shadow = bytearray(noise(size + 32, data.draw(st.integers(0, 9))))
+    buffer = holding(shadow, device, kind or data.draw(st.sampled_from(KINDS)))
+    return Mirrored(buffer, shadow, dtype, shape, strides, offset)
+
+
+def draw_stream(data, device):
+    return devbuf.Stream(device) if data.draw(st.booleans()) else None

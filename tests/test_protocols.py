@@ -1,0 +1,273 @@
+"""Taking arrays from other libraries, well-formed or not."""
+
+import gc
+import types
+import weakref
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import devbuf
+from support import holding, zeros
+from support.producers import (
+    CudaArray,
+    Deleter,
+    DLPackArray,
+    ExchangeArray,
+    Legacy,
+    Only,
+    Versioned,
+)
+
+MEMORY = np.arange(24, dtype=np.uint8)
+ADDRESS = MEMORY.ctypes.data
+
+
+def contents(operand):
+    out = bytearray(devbuf.asarray(operand).nbytes)
+    devbuf.copy(out, operand)
+    return bytes(out)
+
+
+def test_object_with_no_protocol_is_named():
+    with pytest.raises(
+        TypeError, match=r"list is not an operand.*buffer protocol.*__dlpack__.*__cuda_array"
+    ):
+        devbuf.Array([1])
+
+
+def test_next_protocol_is_tried_and_the_first_refusal_passed_on():
+    class Refuses:
+        def __dlpack__(self, **_):
+            raise LookupError("my own reason")
+
+    instance = Refuses()
+    with pytest.raises(LookupError, match="my own reason"):
+        devbuf.Array(instance)
+    instance.__array_interface__ = MEMORY.__array_interface__
+    assert contents(instance) == MEMORY.tobytes()
+
+
+def test_keyboard_interrupt_is_no_refusal():
+    class Interrupted:
+        __array_interface__ = MEMORY.__array_interface__
+
+        def __dlpack__(self, **_):
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        devbuf.Array(Interrupted())
+
+
+def test_type_cache_is_bounded_and_survives_reuse_and_change():
+    bodies = [
+        {"__array_interface__": MEMORY.__array_interface__},
+        {"__dlpack__": lambda _, **it: MEMORY.__dlpack__(**it)},
+    ]
+    classes = []
+    for i in range(1000):
+        made = type("Made", (), bodies[i % 2])
+        assert contents(made()) == MEMORY.tobytes()
+        delattr(made, *bodies[i % 2])
+        with pytest.raises(TypeError, match="not an operand"):
+            devbuf.Array(made())
+        setattr(made, *next(iter(bodies[1 - i % 2].items())))
+        assert contents(made()) == MEMORY.tobytes()
+        classes.append(weakref.ref(made))
+        if i % 100 == 0:
+            gc.collect()
+    gc.collect()
+    assert sum(it() is not None for it in classes) <= 64
+
+
+def test_instances_of_one_type_may_differ(gpu):
+    buffer = holding(b"abcd", gpu)
+    for make in (DLPackArray, ExchangeArray):
+        on_host, on_gpu = make(ADDRESS, [4]), make(buffer.ptr, [4], device_type=2)
+        assert [contents(it) for it in (on_host, on_gpu, on_host)] == [
+            b"\0\1\2\3",
+            b"abcd",
+            b"\0\1\2\3",
+        ]
+
+
+@pytest.mark.parametrize("version", range(4))
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {},
+        {"strides": None, "mask": None, "stream": None, "descr": [("", "|u1")]},
+        {"shape": [np.int64(4)], "strides": [1]},
+    ],
+)
+@pytest.mark.parametrize("kind", ["device", "pinned", "managed"])
+def test_cuda_interface(gpu, version, keys, kind):
+    producer = CudaArray(holding(b"abcd", gpu, kind), version=version, **keys)
+    described = devbuf.Array(producer)
+    assert (described.cuda, described.device, described.obj) == (True, gpu, producer)
+    assert contents(producer) == b"abcd" and devbuf.Buffer.wrap(producer).kind == kind
+
+
+@pytest.mark.parametrize("pointer", [0, None, 64])
+@pytest.mark.parametrize("shape", [(0,), (2, 0, 3)])
+def test_empty_interface_needs_no_pointer(device, pointer, shape):
+    keys = {"shape": shape, "strides": (7,) * len(shape), "data": (pointer, False), "stream": 1}
+    producer = CudaArray(devbuf.Buffer(0, "cpu"), **keys)
+    described = devbuf.Array(producer)
+    assert (described.nbytes, described.c_contiguous, described.f_contiguous) == (0, True, True)
+    assert devbuf.gather(producer, [producer], stream=devbuf.Stream(device)) == 0
+
+
+@pytest.mark.parametrize(
+    ("keys", "error", "field"),
+    [
+        ({"shape": ...}, ValueError, "'shape' is missing"),
+        ({"typestr": ...}, ValueError, "'typestr' is missing"),
+        ({"data": ...}, ValueError, "'data' is missing"),
+        ({"version": ...}, ValueError, "'version' is missing"),
+        ({"version": 4}, ValueError, "version 4"),
+        ({"version": "3"}, TypeError, "version"),
+        ({"shape": 4}, TypeError, "shape"),
+        ({"shape": (1.5,)}, TypeError, "shape"),
+        ({"shape": (-1,)}, ValueError, "shape .* negative"),
+        ({"shape": (2**64,)}, ValueError, "shape"),
+        ({"shape": (2**40, 2**40)}, ValueError, "shape .* overflows"),
+        ({"shape": (1,) * 65}, ValueError, "shape has 65 dimensions"),
+        ({"strides": (1, 1)}, ValueError, "strides .* differ in length"),
+        ({"strides": ()}, ValueError, "strides"),
+        ({"strides": (-(2**61),)}, ValueError, "strides .* overflows"),
+        ({"typestr": "<f3"}, ValueError, "typestr '<f3'"),
+        ({"typestr": 4}, TypeError, "typestr"),
+        ({"typestr": "|O"}, TypeError, "Python objects"),
+        ({"typestr": "|V8", "descr": [("a", "|O")]}, TypeError, "Python objects"),
+        ({"typestr": "|V8", "descr": [3]}, TypeError, "descr"),
+        ({"data": 4096}, TypeError, "data"),
+        ({"data": (-1, False)}, ValueError, "data"),
+        ({"data": (0, False)}, ValueError, "data pointer is null"),
+        ({"mask": MEMORY}, ValueError, "mask"),
+        ({"stream": 0}, ValueError, "stream 0"),
+        ({"stream": "1"}, TypeError, "stream"),
+    ],
+)
+def test_malformed_interface_names_the_field(keys, error, field):
+    with pytest.raises(error, match=f"__cuda_array_interface__: .*{field}"):
+        devbuf.Array(CudaArray(devbuf.Buffer(4, "cpu"), **keys))
+
+
+def test_pointer_that_is_no_gpu_memory_is_refused(gpu):
+    with pytest.raises(ValueError, match="driver does not know"):
+        devbuf.fill(CudaArray(devbuf.Buffer(4, "cpu")), 0)
+
+
+def test_host_interface_over_a_buffer_is_checked_against_it():
+    keys = {"version": 3, "shape": (2,), "typestr": "<u2", "data": b"..abcd", "offset": 2}
+    assert contents(types.SimpleNamespace(__array_interface__=keys)) == b"abcd"
+    with pytest.raises(ValueError, match="outside the 6 bytes"):
+        devbuf.Array(types.SimpleNamespace(__array_interface__={**keys, "offset": 3}))
+    with pytest.raises(TypeError, match="must be a dict"):
+        devbuf.Array(types.SimpleNamespace(__array_interface__=[]))
+
+
+junk = st.recursive(
+    st.none()
+    | st.integers(-2, 70)
+    | st.integers()
+    | st.text("<>|=fiuVMUSO0123489[]sn", max_size=8),
+    lambda inner: st.lists(inner, max_size=3) | st.lists(inner, max_size=3).map(tuple),
+    max_leaves=6,
+)
+
+
+@given(
+    st.dictionaries(
+        st.sampled_from(["shape", "strides", "typestr", "descr", "data", "version", "stream"]),
+        junk,
+        max_size=2,
+    )
+)
+def test_any_interface_is_described_consistently_or_refused(keys):
+    try:
+        described = devbuf.Array(CudaArray(devbuf.Buffer(4, "cpu"), **{"typestr": "|V1", **keys}))
+    except (TypeError, ValueError, OverflowError) as error:
+        assert "__cuda_array_interface__: " in str(error)
+    else:
+        assert described.nbytes == np.prod(described.shape, dtype=object) * described.itemsize
+
+
+@pytest.mark.parametrize(
+    "make", [DLPackArray, ExchangeArray, lambda *it, **keys: DLPackArray(*it, **keys, form=Legacy)]
+)
+@pytest.mark.parametrize(
+    ("shape", "strides", "fields", "expected"),
+    [
+        ([2, 3], None, {}, MEMORY[:6]),
+        ([], None, {"byte_offset": 5}, MEMORY[5:6]),
+        ([3], [-2], {"bits": 16, "byte_offset": 8}, MEMORY.view("u2")[4::-2]),
+        ([2, 2], [0, 1], {"device_type": 3}, MEMORY[[0, 1, 0, 1]]),
+        ([2], [1], {"code": 2, "bits": 32, "lanes": 2}, MEMORY[:16]),
+    ],
+)
+def test_dlpack_layouts_and_exactly_one_deletion(make, shape, strides, fields, expected):
+    producer = make(ADDRESS, shape, strides, **fields)
+    described = devbuf.Array(producer)
+    assert contents(described) == expected.tobytes() and producer.deleted == 0
+    del described
+    assert (producer.made, producer.deleted) == (1, 1)
+
+
+@pytest.mark.parametrize("make", [DLPackArray, ExchangeArray])
+@pytest.mark.parametrize(
+    ("shape", "strides", "fields", "error", "field"),
+    [
+        ([4], None, {"header": {"major": 2}}, BufferError, "major version 2"),
+        ([4], None, {"device_type": 10}, BufferError, "device type 10"),
+        ([4], None, {"device_type": 2, "device_id": -3}, ValueError, "device_id"),
+        ([4], None, {"bits": 4}, BufferError, "4 bits"),
+        ([4], None, {"ndim": -1}, ValueError, "ndim"),
+        ([1] * 65, None, {}, ValueError, "ndim is 65"),
+        ([], None, {"ndim": 1}, ValueError, "shape is null"),
+        ([-4], None, {}, ValueError, "negative"),
+        ([4], [2**62], {"bits": 32}, ValueError, "strides"),
+        ([4], None, {"byte_offset": 2**64 - 1}, ValueError, "byte_offset"),
+    ],
+)
+def test_malformed_capsule_names_the_field_and_is_deleted(
+    make, shape, strides, fields, error, field
+):
+    producer = make(ADDRESS, shape, strides, **fields)
+    with pytest.raises(error, match=field):
+        devbuf.Array(producer)
+    assert producer.made == producer.deleted
+
+
+def test_capsule_may_lack_a_deleter_and_is_used_once():
+    capsule = DLPackArray(ADDRESS, [4], header={"deleter": Deleter()}).__dlpack__()
+    assert contents(devbuf.Array(capsule)) == b"\0\1\2\3"
+    with pytest.raises(ValueError, match="used once"):
+        devbuf.Array(capsule)
+
+
+@pytest.mark.parametrize(
+    ("kind", "device_type"), [("pinned", 1), ("pinned", 3), ("device", 2), ("managed", 13)]
+)
+def test_dlpack_device_types(gpu, kind, device_type):
+    buffer = zeros(4, gpu, kind)
+    producer = DLPackArray(buffer.ptr, [4], device_type=device_type, form=Versioned)
+    devbuf.fill(producer, 7)
+    assert buffer.tobytes() == b"\7" * 4 and devbuf.Buffer.wrap(producer).kind == kind
+
+
+def test_read_only_data_is_a_source_only():
+    frozen = np.frombuffer(b"abcd", np.uint8)
+    copied = DLPackArray(frozen.ctypes.data, [4], header={"flags": 2})
+    for operand in (
+        frozen,
+        Only(frozen, "__array_interface__"),
+        Only(frozen, "__dlpack__"),
+        copied,
+    ):
+        assert contents(operand) == b"abcd"
+        with pytest.raises(ValueError, match="read-only"):
+            devbuf.fill(operand, 0)

@@ -1,0 +1,108 @@
+"""The measurements behind src/core/tuning.hpp: one case under several values of a threshold."""
+
+import numpy as np
+from bandwidth import transfer
+from batches import BATCH, block_cases, pair_case
+from peers import GIB, KIB, MIB, noise, size_name
+
+import devbuf
+
+NEVER = 1 << 62
+
+
+def varied(case, **choices):
+    """Replaces the case's sides with devbuf's, once for each setting: {label: {threshold: value}}."""
+    statement, case.sides, case.unchecked = case.sides["devbuf"], {}, {}
+    for label, setting in {"as built": {}, **choices}.items():
+        case.sides[f"devbuf {label}"] = statement
+        case.settings[f"devbuf {label}"] = setting
+    case.seconds = 0.02
+    return case
+
+
+def values_of(name, *values):
+    return {f"{name}={'never' if value == NEVER else value}": {name: value} for value in values}
+
+
+def staging(peers):
+    data, back, buffer = noise(GIB), np.empty(GIB, np.uint8), devbuf.Buffer(GIB)
+    for size in (16 * KIB, 64 * KIB, 256 * KIB, MIB, 4 * MIB, 16 * MIB, 64 * MIB, GIB):
+        for way, dst, src in [
+            ("up", buffer[:size], data[:size]),
+            ("down", back[:size], buffer[:size]),
+        ]:
+            choices = values_of(f"streaming_{way}_min", 0, NEVER)
+            if size <= 64 * KIB:
+                choices = values_of("direct_upload_max", 0, 64 * KIB) if way == "up" else {}
+            elif size <= 4 * MIB:
+                choices |= values_of("threaded_min", 0, NEVER) | values_of(
+                    "chunk_min", 64 * KIB, MIB
+                )
+                choices |= values_of("grain_min", 16 * KIB, 128 * KIB)
+            else:
+                choices |= values_of("chunk_max", MIB, 2 * MIB) | values_of(
+                    "ring_bytes", 8 * MIB, 16 * MIB
+                )
+                choices |= values_of("helpers_max", 7, 11, 15)
+            names = {**peers.names, "dst": dst, "src": src}
+            case = transfer(
+                f"pageable {size_name(size)} {way}",
+                names,
+                {"devbuf": "devbuf.copy(dst, src, stream=s)"},
+                dst,
+                data[:size],
+                burst=max(1, min(10, 64 * MIB // size)),
+            )
+            yield varied(case, **choices)
+
+
+def pieces(peers):
+    """Piece size by count, by the driver alone and by the kernel alone."""
+    choices = {
+        "driver": {"bus_direct_min": 0, "local_direct_min": 0},
+        "kernel": {
+            "bus_direct_min": NEVER,
+            "local_direct_min": NEVER,
+            "bus_kernel_pieces": 1,
+            "local_kernel_pieces": 1,
+        },
+    }
+    for kinds in [("device", "pinned"), ("pinned", "device"), ("device", "device")]:
+        for size in (256, 4 * KIB, 64 * KIB, MIB, 4 * MIB, 16 * MIB):
+            for count in (1, 2, 4, 16, 256, 4096):
+                if size * count <= 256 * MIB:
+                    yield varied(
+                        pair_case(peers, count, size, *kinds, {"devbuf": BATCH}), **choices
+                    )
+
+
+def kernels(peers):
+    for case in block_cases(peers, 40, 8 * KIB, False):
+        yield varied(
+            case, **values_of("bus_blocks", 2, 4, 8, 16), **values_of("bus_tile", 2 * KIB, 4 * KIB)
+        )
+    case = pair_case(peers, 4096, 32 * KIB, "device", "device", {"devbuf": BATCH})
+    yield varied(case, **values_of("local_tile", 4 * KIB, 32 * KIB))
+    buffer, pattern = devbuf.Buffer(GIB), noise(16)
+    names = {**peers.names, "dst": buffer, "pattern": pattern.tobytes()}
+    case = transfer(
+        "fill 1 GiB with 16 B",
+        names,
+        {"devbuf": "dst.fill(pattern, stream=s)"},
+        buffer,
+        np.tile(pattern, GIB // 16),
+    )
+    yield varied(case, **values_of("fill_blocks_per_sm", 8, 16, 32, 128, 256))
+    pinned = devbuf.Buffer(256 * MIB, kind="pinned")
+    pinned.copy_from(noise(len(pinned)))
+    for row in (256, KIB, 4 * KIB, 64 * KIB):
+        src, dst = pinned.view("uint8", (-1, 2 * row))[:, :row], buffer[: 128 * MIB]
+        names = {**peers.names, "dst": dst, "src": src}
+        case = transfer(
+            f"pinned rows of {size_name(row)} up",
+            names,
+            {"devbuf": "devbuf.copy(dst, src, stream=s)"},
+            dst,
+            np.asarray(src).ravel(),
+        )
+        yield varied(case, **values_of("pitched_row_min", 0, NEVER))
