@@ -54,7 +54,7 @@ position last_hold(stream& busy, Test test) {
   position found = 0;
   if (busy.holds().empty()) return found;
   busy.holds().search([&](const hold& each, position after) {
-    if (test(each)) found = after;
+    if (each.any(test)) found = after;
     return found != 0;
   });
   return found;
@@ -120,7 +120,7 @@ dependencies busy_streams::touching(std::span<extent> bytes, interrupter& stop) 
   for (const auto& busy : streams) {
     if (auto last = last_job_touching(*busy, wanted)) found.push_back({busy, std::move(last), 0});
     const position upto =
-        last_hold(*busy, [&](const hold& each) { return wanted.overlaps(each.bytes); });
+        last_hold(*busy, [&](const owner*, extent held) { return wanted.overlaps(held); });
     if (auto point = busy->cover(upto, stop)) found.push_back({busy, std::move(point), upto});
   }
   return found;
@@ -132,17 +132,18 @@ bool busy_streams::wait_for_orphan(int ordinal, interrupter& stop) {
   const owner* orphan = nullptr;
   for (const auto& busy : streams) {
     busy->holds_.search([&](const hold& each, position) {
-      const owner* const held = each.keep.get();
-      if (held && held->allocated_on(ordinal) != 0 && ++times_held[held] == held->use_count()) {
-        orphan = held;
-      }
-      return orphan != nullptr;
+      return each.any([&](const owner* held, extent) {
+        if (held && held->allocated_on(ordinal) != 0 && ++times_held[held] == held->use_count()) {
+          orphan = held;
+        }
+        return orphan != nullptr;
+      });
     });
   }
   if (!orphan) return false;
   for (const auto& busy : streams) {
     const position upto =
-        last_hold(*busy, [&](const hold& each) { return each.keep.get() == orphan; });
+        last_hold(*busy, [&](const owner* held, extent) { return held == orphan; });
     if (const auto point = busy->cover(upto, stop)) busy->wait_for(*point, upto, stop);
   }
   return true;

@@ -30,7 +30,7 @@ constexpr std::size_t line = 64;
 }
 
 bool try_streaming(std::byte* dst, const std::byte* src, std::size_t size) noexcept {
-  constexpr std::size_t shortest = 8 * line;
+  constexpr std::size_t shortest = 4 * line;
   if (size < shortest || !__builtin_cpu_supports("avx2")) return false;
   const std::size_t head = -address_of(dst) % line;
   const std::size_t body = (size - head) / line * line;

@@ -35,7 +35,7 @@ void fill_on_host(const walk& dst, const pattern& value, const execution& how) {
 }  // namespace
 
 void execute_on_host(const plan& work, const execution& how) {
-  if (work.fill) fill_on_host(work.fill->dst, *work.fill->value, how);
+  if (work.fill.value) fill_on_host(work.fill.dst, *work.fill.value, how);
   for (const piece& part : work.host_moves) {
     how.count(route::host, part.size);
     std::memmove(host_pointer(part.dst), host_pointer(part.src), part.size);

@@ -90,7 +90,7 @@ void job::move_bytes() {
   std::exception_ptr problem;
   try {
     borrowed = stream_->home.lend_lane();
-    borrowed->get().run(*work_, *this);
+    borrowed->get().run(*work_, *this, stream::manner::for_job);
   } catch (...) {
     problem = std::current_exception();
   }

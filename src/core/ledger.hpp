@@ -1,6 +1,8 @@
 // What a stream's queued work holds, and the events that tell when each hold may go.
 #pragma once
 
+#include <algorithm>
+#include <array>
 #include <atomic>
 #include <cstdint>
 #include <mutex>
@@ -11,9 +13,28 @@
 
 namespace devbuf {
 
+// A long batch's regions, taken over whole.
+struct batch_hold final : owner {
+  std::array<region_list, 2> sides;
+};
+
 struct hold {
   shared<owner> keep;
   extent bytes;  // that the work touches; empty for a hold that only keeps something alive
+
+  // In place of the bytes, this says that `keep` is a batch_hold.
+  static constexpr extent of_batch{1, 0};
+
+  // Calls `test(owner or null, bytes)` for each thing held, until it returns true.
+  template <class Test>
+  bool any(Test test) const {
+    if (bytes.low <= bytes.high) return test(keep.get(), bytes);
+    return std::ranges::any_of(
+        static_cast<const batch_hold&>(*keep).sides, [&](const region_list& side) {
+          return std::ranges::any_of(
+              side, [&](const region& part) { return test(part.keep.get(), part.span); });
+        });
+  }
 };
 
 // Holds are numbered in order. A position stands for all the holds before it.

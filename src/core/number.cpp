@@ -65,7 +65,6 @@ void store_real(std::byte* out, const dtype& type, double value, rounding rule) 
   } else {
     const named_dtype* const row = find_named(type);
     if (!row || row->floats.style == specials::none) refuse_kind("a plain number", type);
-    if (rule == rounding::torch && std::fabs(value) <= FLT_MAX) value = static_cast<float>(value);
     const std::uint32_t code = narrow(value, type, row->floats, rule);
     std::memcpy(out, &code, type.itemsize);
   }

@@ -8,10 +8,10 @@
 
 namespace devbuf {
 
-// Libraries differ in how they round to a narrow float.
+// The library whose way of rounding to a narrow float is followed.
 enum class rounding : std::uint8_t {
-  numpy,  // once, from the double; too large a value becomes infinite
-  torch,  // through float32; too large a value is an error
+  numpy,  // too large a value becomes infinite
+  torch,  // too large a value is an error
 };
 
 // These throw an OverflowError for a value out of range, and a TypeError for a type that cannot

@@ -40,6 +40,11 @@ class pattern {
     }
   }
 
+  // Whether it is a word that the driver has a memset for, and the range is aligned to it.
+  bool is_word_for(std::size_t start, std::size_t size) const noexcept {
+    return width_ <= 4 && width_ != 3 && ((start | size) & (width_ - 1)) == 0;
+  }
+
   // The same repeat, seen from `offset` bytes in.
   pattern from(std::size_t offset) const noexcept {
     pattern rotated;

@@ -3,7 +3,6 @@
 
 #include <cstddef>
 #include <memory>
-#include <optional>
 #include <vector>
 
 #include "core/pattern.hpp"
@@ -49,7 +48,8 @@ struct piece_list {
         return;
       }
     }
-    flat.push_back(next);
+    flat.emplace_back(next.dst, next.src, next.size, next.dst_follows, next.src_follows,
+                      next.into_host, next.unsure);
   }
 };
 
@@ -62,8 +62,17 @@ struct crossing {
 
 struct fill_piece {
   walk dst;
-  const pattern* value;
+  const pattern* value = nullptr;  // null if there is no fill
+  place where = place::pageable;
+};
+
+// One memset if it has a value, else one memcpy.
+struct step {
+  address dst;
+  std::size_t size;
   place where;
+  address src;
+  const pattern* value;
 };
 
 // It borrows from its request. The pieces of one plan have no order among themselves.
@@ -77,7 +86,7 @@ struct plan {
   piece_list downloads;               // from the GPU to pageable memory
   piece_list host;                    // done by the CPU
   small_vector<piece, 1> host_moves;  // the same, for pieces that overlap themselves
-  std::optional<fill_piece> fill;
+  fill_piece fill;
 
   std::unique_ptr<plan> first;  // saves overlapped sources, before anything else is done
   std::vector<plan> elsewhere;  // pieces that belong to other GPUs

@@ -1,6 +1,7 @@
 #include "core/planner.hpp"
 
 #include <algorithm>
+#include <optional>
 #include <vector>
 
 #include "core/router.hpp"
@@ -11,7 +12,10 @@ namespace {
 class planner {
  public:
   planner(request& work, plan& result, temporary_source& temporaries)
-      : work_(work), plan_(result), temporaries_(temporaries), main_(result) {}
+      : work_(work),
+        plan_(result),
+        temporaries_(temporaries),
+        main_(result, std::max(work.dsts.size(), work.srcs.size())) {}
 
   void plan_fill() {
     const region& dst = work_.dsts[0];
@@ -19,21 +23,22 @@ class planner {
     walk path = work_.walk_of(dst);
     // Runs that each hold whole patterns can be filled in any order.
     if (!path.contiguous() && path.run % work_.value.width() == 0) reorder(path);
-    main_.plan_for(dst.at).fill.emplace(fill_piece{std::move(path), &work_.value, dst.at.where});
+    main_.plan_for(dst.at).fill = {std::move(path), &work_.value, dst.at.where};
   }
 
   void plan_pairs() {
-    for (std::size_t i = 0; i < work_.dsts.size(); ++i) {
-      const region& dst = work_.dsts[i];
-      const region& src = work_.srcs[i];
-      if (dst.span.size() != 0) add_pair(dst, src, work_.size_of(dst));
+    const region* src = work_.srcs.begin();
+    for (const region& dst : work_.dsts) {
+      if (dst.span.size() != 0) add_pair(dst, *src, work_.size_of(dst));
+      ++src;
     }
   }
 
   // Lays the pieces end to end along one contiguous region, and stops where that ends.
-  void plan_series(role whole_side) {
-    const bool gather = whole_side == role::destination;
-    const region& whole = work_.regions(whole_side)[0];
+  template <role Whole>
+  void plan_series() {
+    constexpr bool gather = Whole == role::destination;
+    const region& whole = work_.regions(Whole)[0];
     const region_list& pieces = gather ? work_.srcs : work_.dsts;
     region slice{{whole.span.low, whole.span.low}, {}, 0, whole.at};
     slice.at.follows = true;
@@ -79,7 +84,8 @@ class planner {
 
  private:
   [[gnu::always_inline]] void add_pair(const region& dst, const region& src, std::size_t size) {
-    if ((dst.walk_number | src.walk_number) == 0 && !dst.span.overlaps(src.span)) [[likely]] {
+    const bool apart = dst.span.high <= src.span.low || src.span.high <= dst.span.low;
+    if ((dst.walk_number | src.walk_number) == 0 && apart) [[likely]] {
       main_.add(dst.span.low, dst.at, src.span.low, src.at, size);
     } else {
       add_awkward_pair(dst, src, size);
@@ -114,7 +120,7 @@ class planner {
     const region& saved = work_.temporaries.emplace_back(temporaries_.take(size, ordinal));
     const walk between{saved.span.low, size, {}};
     if (!plan_.first) plan_.first = std::make_unique<plan>(plan_.ordinal);
-    router(*plan_.first).add(between, saved.at, std::move(src), src_at, size);
+    router(*plan_.first, 1).add(between, saved.at, std::move(src), src_at, size);
     main_.add(std::move(dst), dst_at, between, saved.at, size);
   }
 
@@ -199,8 +205,8 @@ void make_plan(request& work, plan& result, temporary_source& temporaries) {
   switch (work.shape) {
     case request::form::fill: return builder.plan_fill();
     case request::form::pairs: return builder.plan_pairs();
-    case request::form::gather: return builder.plan_series(role::destination);
-    case request::form::scatter: return builder.plan_series(role::source);
+    case request::form::gather: return builder.plan_series<role::destination>();
+    case request::form::scatter: return builder.plan_series<role::source>();
     case request::form::blocks: return builder.plan_blocks();
   }
 }

@@ -1,18 +1,18 @@
 #include "core/request.hpp"
 
+#include "core/error.hpp"
+
 namespace devbuf {
 
-void request::set_walk(region& part, walk path) {
-  walks.push_back(std::move(path));
-  part.walk_number = static_cast<std::uint32_t>(walks.size());
-}
-
-void request::add_blocks(role side, const view& array, owner* keep) {
+void request::add_walk(role side, const view& array, owner* keep) {
+  const bool blocks = shape == form::blocks;
+  if (blocks && array.shape.empty())
+    fail(failure::value, "an array of blocks needs at least one axis");
   region& added = add_region(side, array, keep);
   if (array.nbytes == 0) return;
-  walk path = walk::over(array, 1);
-  path.axes.push_back({static_cast<std::size_t>(array.shape[0]), array.strides[0]});
-  set_walk(added, std::move(path));
+  walk& path = walks.emplace_back(walk::over(array, blocks ? 1 : 0));
+  if (blocks) path.axes.push_back({static_cast<std::size_t>(array.shape[0]), array.strides[0]});
+  added.walk_number = static_cast<std::uint32_t>(walks.size());
 }
 
 void request::narrow_series(std::size_t offset, std::size_t size) noexcept {

@@ -23,9 +23,10 @@ constexpr bool is_default(stream_handle handle) noexcept { return handle <= per_
 struct site {
   std::int16_t ordinal = cpu_ordinal;
   place where = place::pageable;
-  bool follows : 1 = false;    // in the same allocation as the region before, whose keep covers it
-  bool immutable : 1 = false;  // safe to read at once, even if it turns out to be pinned
-  bool unsure : 1 = false;     // treated as pageable, though the driver might not agree
+  bool follows : 1 = false;     // in the same allocation as the region before, whose keep covers it
+  bool immutable : 1 = false;   // safe to read at once, even if it turns out to be pinned
+  bool unsure : 1 = false;      // treated as pageable, though the driver might not agree
+  std::uint8_t unused : 5 = 0;  // no padding, so that sites can be compared as numbers
 };
 
 struct region {
@@ -56,13 +57,10 @@ class request {
 
   // `keep` may be null for an immutable array that the caller keeps alive for the call.
   [[gnu::always_inline]] void add(role side, const view& array, owner* keep) {
-    region& added = add_region(side, array, keep);
-    if (!array.c_contiguous) [[unlikely]]
-      set_walk(added, walk::over(array));
+    if (shape == form::blocks || !array.c_contiguous) [[unlikely]]
+      return add_walk(side, array, keep);
+    add_region(side, array, keep);
   }
-
-  // The same for an operand whose first axis counts blocks. That axis comes last in its walk.
-  void add_blocks(role side, const view& array, owner* keep);
 
   // Orders the request after `handle`, for the region added last on that side.
   void add_producer(role side, stream_handle handle);
@@ -103,20 +101,21 @@ class request {
 
  private:
   [[gnu::always_inline]] region& add_region(role side, const view& array, owner* keep) {
-    region& added = regions(side).emplace_back();
-    if (array.nbytes == 0) return added;
-    added.span = array.c_contiguous ? extent{array.data, array.data + array.nbytes} : array.span();
+    if (array.nbytes == 0) [[unlikely]]
+      return regions(side).emplace_back();
     // Host memory under one owner can still lie in several registrations.
     const bool one_allocation = on_gpu(array.where) || array.where == place::pinned;
     owner*& previous = last_keep_[static_cast<std::size_t>(side)];
-    const bool follows = one_allocation && keep && keep == previous;
-    added.at = {array.ordinal, array.where, follows, array.immutable};
-    if (!follows) added.keep = shared<owner>::share(keep);
-    previous = one_allocation ? keep : nullptr;
-    return added;
+    const bool follows = keep == previous && keep && one_allocation;
+    if (!follows) previous = one_allocation ? keep : nullptr;
+    return regions(side).emplace_back(
+        array.c_contiguous ? extent{array.data, array.data + array.nbytes} : array.span(),
+        follows ? shared<owner>() : shared<owner>::share(keep), 0U,
+        site{array.ordinal, array.where, follows, array.immutable});
   }
 
-  void set_walk(region& part, walk path);
+  // In a request for blocks, the first axis counts them, and comes last in the walk.
+  void add_walk(role side, const view& array, owner* keep);
 
   owner* last_keep_[2] = {};
 };

@@ -2,6 +2,8 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
+#include <bit>
 #include <cstddef>
 #include <utility>
 
@@ -12,21 +14,19 @@ namespace devbuf {
 
 class router {
  public:
-  explicit router(plan& result) noexcept : plan_(result) {}
+  router(plan& result, std::size_t pieces_expected) noexcept
+      : plan_(result), expected_(pieces_expected) {}
 
   [[gnu::always_inline]] void add(address dst, site dst_at, address src, site src_at,
                                   std::size_t size) {
-    if (crosses(dst_at, src_at)) [[unlikely]] {
-      return add(walk{dst, size, {}}, dst_at, walk{src, size, {}}, src_at, size);
+    // Most pieces go the same way as the one before.
+    const auto sites = std::bit_cast<std::uint64_t>(std::array{dst_at, src_at});
+    if (!last_list_ || sites != last_sites_) [[unlikely]] {
+      last_sites_ = sites;
+      return add_unlike(dst, dst_at, src, src_at, size);
     }
-    piece_list& list = list_for(dst_at, src_at);
-    // "Follows" speaks of the region before, so it holds only if that went to the same list.
-    const bool in_run = std::exchange(last_list_, &list) == &list;
-    const auto follows = [&](site at) {
-      return in_run && (at.follows || at.where == place::pageable);
-    };
-    list.append({dst, src, size, follows(dst_at), follows(src_at), into_host(dst_at, src_at),
-                 src_at.unsure});
+    last_list_->append(
+        {dst, src, size, like_.dst_follows, like_.src_follows, like_.into_host, like_.unsure});
   }
 
   void add(walk dst, site dst_at, walk src, site src_at, std::size_t size) {
@@ -55,7 +55,7 @@ class router {
   }
 
   // The plan of the GPU that can reach this memory.
-  [[gnu::always_inline]] plan& plan_for(site at) {
+  plan& plan_for(site at) {
     if (!on_gpu(at.where) || at.ordinal == plan_.ordinal) [[likely]]
       return plan_;
     const auto found = std::ranges::find(plan_.elsewhere, at.ordinal, &plan::ordinal);
@@ -65,6 +65,22 @@ class router {
   }
 
  private:
+  [[gnu::noinline]] void add_unlike(address dst, site dst_at, address src, site src_at,
+                                    std::size_t size) {
+    if (crosses(dst_at, src_at)) {
+      return add(walk{dst, size, {}}, dst_at, walk{src, size, {}}, src_at, size);
+    }
+    piece_list& list = list_for(dst_at, src_at);
+    list.flat.reserve(std::exchange(expected_, 0));
+    const auto follows = [](site at) { return at.follows || at.where == place::pageable; };
+    like_ = {dst,          src, size, follows(dst_at), follows(src_at), into_host(dst_at, src_at),
+             src_at.unsure};
+    piece next = like_;
+    // "Follows" speaks of the region before, so it holds only if that went to the same list.
+    if (std::exchange(last_list_, &list) != &list) next.dst_follows = next.src_follows = false;
+    list.append(next);
+  }
+
   static bool crosses(site dst, site src) noexcept {
     return dst.ordinal != src.ordinal && on_gpu(dst.where) && on_gpu(src.where);
   }
@@ -72,7 +88,7 @@ class router {
     return dst.where == place::pinned && !on_gpu(src.where);
   }
 
-  [[gnu::always_inline]] piece_list& list_for(site dst, site src) {
+  piece_list& list_for(site dst, site src) {
     if (by_cpu(dst, src)) return plan_.host;
     plan& target = plan_for(on_gpu(dst.where) ? dst : src);
     if (dst.where == place::pageable) return target.downloads;
@@ -81,7 +97,10 @@ class router {
   }
 
   plan& plan_;
-  const piece_list* last_list_ = nullptr;
+  std::size_t expected_;  // the first list to be used makes room for them all
+  piece_list* last_list_ = nullptr;
+  std::uint64_t last_sites_ = 0;
+  piece like_{};
 };
 
 }  // namespace devbuf

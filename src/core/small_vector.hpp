@@ -7,6 +7,8 @@
 #include <memory>
 #include <utility>
 
+#include "core/scratch.hpp"
+
 namespace devbuf {
 
 template <class T, std::size_t Inline>
@@ -90,7 +92,7 @@ class small_vector {
 
   void destroy() noexcept {
     std::destroy_n(data_, size_);
-    if (capacity_ > Inline) std::allocator<T>().deallocate(data_, capacity_);
+    if (capacity_ > Inline) scratch::give_back(data_, capacity_ * sizeof(T));
   }
 
   void take(small_vector& other) noexcept {
@@ -108,7 +110,7 @@ class small_vector {
   }
 
   [[gnu::noinline]] void grow(std::size_t count) {
-    T* const larger = std::allocator<T>().allocate(count);
+    auto* const larger = static_cast<T*>(scratch::take(count, sizeof(T)));
     std::uninitialized_move_n(data_, size_, larger);
     destroy();
     data_ = larger;

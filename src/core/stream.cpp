@@ -2,7 +2,7 @@
 #include "core/stream.hpp"
 
 #include <algorithm>
-#include <optional>
+#include <memory>
 
 #include "core/error.hpp"
 #include "core/job.hpp"
@@ -73,7 +73,7 @@ void stream::submit(request& work, interrupter& stop) {
       refuse_capture("pageable memory cannot be used", "use Buffer.pin or a pinned Buffer");
     }
     turn::pass(*this, stop);
-    return run(work, stop, true);
+    return run(work, stop, manner::captured);
   }
   if (!work.producers.empty()) order_after_producers(work, nullptr);
   if (work.touches_pageable() || (!jobs_.empty() && is_shared())) {
@@ -97,14 +97,13 @@ void stream::complete(request& work, interrupter& stop) {
   if (const shared<event> point = cover(upto, stop)) wait_for(*point, upto, stop);
 }
 
-void stream::run(request& work, interrupter& stop, bool captured) {
+void stream::run(request& work, interrupter& stop, manner way) {
+  const bool captured = way == manner::captured;
   plan pieces(home.ordinal);
   allocated_temporaries temporaries(stop);
   make_plan(work, pieces, temporaries);
-  std::optional<tally> routes;
-  if (tracing) [[unlikely]]
-    routes.emplace();
-  const execution how{stop, routes ? &*routes : nullptr, captured};
+  const auto routes = tracing ? std::make_unique<tally>() : nullptr;
+  const execution how{stop, routes.get(), captured};
 
   if (captured) [[unlikely]] {
     check_capturable(pieces);
@@ -119,10 +118,10 @@ void stream::run(request& work, interrupter& stop, bool captured) {
     try {
       queued = execute(pieces, how);
     } catch (...) {
-      hold_operands(work);
+      hold_operands(work, way != manner::for_job);
       throw;
     }
-    if (queued) hold_operands(work);
+    if (queued) hold_operands(work, way != manner::for_job);
   }
   if (routes) [[unlikely]]
     routes->print(work.name, home.ordinal);
@@ -151,33 +150,35 @@ stream::receipt stream::submit_async(request& work, shared<listener> whom) {
 
 stream::receipt stream::notify_when_done(shared<listener> whom) {
   const position upto = holds_.end();
-  if (done()) return {.over = true};
+  if (over_now()) return {.over = true};
   jobs_.empty() ? call_back(std::move(whom)) : job::enqueue(*this, {})->notify(std::move(whom));
   return {.upto = upto};
 }
 
-// With `on_host`, the calling thread waits instead of the stream.
 void stream::order_after_producers(request& work, interrupter* on_host) {
   small_vector<std::pair<stream_handle, int>, 4> seen;
-  uninterrupted patiently;
   for (const producer& each : work.producers) {
     const int ordinal = work.regions(each.side)[each.index].at.ordinal;
     const std::pair key{each.handle, is_default(each.handle) ? ordinal : 0};
     if (std::ranges::find(seen, key) != seen.end()) continue;
     seen.push_back(key);
-    const shared<stream> other = back_ends.gpus().stream_for(each.handle, &device_at(ordinal));
-    if (other.get() == this) continue;
-    if (other->capturing()) {
-      refuse_capture("an operand's current stream is capturing, so it cannot be waited for",
-                     "pass that stream as stream=");
-    }
-    const shared<event> point = other->mark(false);
-    if (on_host || home.ordinal == cpu_ordinal) {
-      point->synchronize(on_host ? *on_host : patiently);
-    } else {
-      follow(*point);
-    }
+    order_after(each.handle, ordinal, on_host);
   }
+}
+
+// With `on_host`, the calling thread waits instead of the stream.
+void stream::order_after(stream_handle producer, int ordinal, interrupter* on_host) {
+  if (ordinal == home.ordinal) {
+    if (std::max(producer, legacy_handle) == handle()) return;
+    if (!on_host && try_follow(producer)) return;
+  }
+  const shared<stream> other = back_ends.gpus().stream_for(producer, &device_at(ordinal));
+  if (other->capturing()) {
+    refuse_capture("an operand's current stream is capturing, so it cannot be waited for",
+                   "pass that stream as stream=");
+  }
+  const shared<event> point = other->mark(false);
+  on_host ? point->synchronize(*on_host) : follow(*point);
 }
 
 void stream::refuse_wait_in_capture() {
@@ -185,6 +186,18 @@ void stream::refuse_wait_in_capture() {
 }
 
 bool stream::done() {
+  // The driver counts a callback as work until it has returned, a moment after its signal.
+  constexpr std::chrono::milliseconds grace(2);
+  if (!just_signalled_.exchange(false) || !holds_.empty()) return over_now();
+  const auto deadline = std::chrono::steady_clock::now() + grace;
+  while (!over_now()) {
+    if (std::chrono::steady_clock::now() > deadline) return false;
+    std::this_thread::yield();
+  }
+  return true;
+}
+
+bool stream::over_now() {
   refuse_wait_in_capture();
   bool queued = false;
   jobs_.for_each([&](const queue_entry&) { queued = true; });

@@ -16,6 +16,8 @@
 
 namespace devbuf {
 
+struct operand;
+
 // A stream is *shared* if another library knows its handle. That library may destroy it or begin a
 // capture at any time, so it is touched only inside a call, and each call records its own event.
 // On any other stream one event covers many calls, and is recorded when someone needs it.
@@ -27,7 +29,11 @@ class stream : public owner {
   // and its other holds have moved to the stream, after an error too.
   void submit(request& work, interrupter& stop);
 
-  // The same, and waits for it.
+  // The same for one driver call; `src` is null if it needs no hold. Returns false, having done
+  // nothing, if there are jobs to wait for or a capture is under way.
+  bool try_step(const step& call, operand& dst, operand* src);
+
+  // Submits, and waits.
   void complete(request& work, interrupter& stop);
 
   // What an asynchronous call leaves with its caller.
@@ -66,7 +72,8 @@ class stream : public owner {
   bool is_shared() const noexcept { return shared_.load(std::memory_order_relaxed); }
   job_queue& jobs() noexcept { return jobs_; }
   ledger& holds() noexcept { return holds_; }
-  void run(request& work, interrupter& stop, bool captured = false);
+  enum class manner : std::uint8_t { in_call, captured, for_job };
+  void run(request& work, interrupter& stop, manner way = manner::in_call);
   void collect() noexcept;
   shared<event> cover(position upto, interrupter& stop);  // null once it has been retired
   bool poll(event& point, position upto);
@@ -91,6 +98,9 @@ class stream : public owner {
   virtual bool execute(const plan& work, const execution& how) = 0;
   // Whether execute() would return promptly, however busy the stream is.
   virtual bool can_take_now(request& work) = 0;
+  // For GPU streams alone.
+  virtual void queue_step(const step& /*call*/) {}
+  virtual bool try_follow(stream_handle /*producer*/) { return false; }
   virtual void keep_in_graph(std::vector<shared<owner>> /*owners*/) {}
   virtual void on_given_out() {}
 
@@ -98,10 +108,13 @@ class stream : public owner {
   friend class busy_streams;
   class turn;
 
+  bool over_now();
   bool captured_now() { return is_shared() && capturing(); }
   void refuse_wait_in_capture();
   void order_after_producers(request& work, interrupter* on_host);
-  void hold_operands(request& work);
+  void order_after(stream_handle producer, int ordinal, interrupter* on_host);
+  // Other threads may be reading a job's regions, so those are not `movable`.
+  void hold_operands(request& work, bool movable);
   template <class Source>
   void add_holds(std::size_t count, Source source);
   void seal();
@@ -123,6 +136,7 @@ class stream : public owner {
 
   std::atomic<bool> shared_;
   std::atomic<bool> enlisted_{false};
+  std::atomic<bool> just_signalled_{false};
   std::atomic<position> next_collection_{0};
   ledger holds_;
   job_queue jobs_;

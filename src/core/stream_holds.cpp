@@ -3,8 +3,11 @@
 
 #include "core/busy_streams.hpp"
 #include "core/error.hpp"
+#include "core/single.hpp"
 
 namespace devbuf {
+
+constexpr std::size_t long_batch = 128;
 
 template <class Source>
 [[gnu::always_inline]] inline void stream::add_holds(std::size_t count, Source source) {
@@ -31,12 +34,43 @@ template <class Source>
     seal();
 }
 
-void stream::hold_operands(request& work) {
-  add_holds(work.dsts.size() + work.srcs.size() + work.temporaries.size(), [&](auto add) {
+void stream::hold_operands(request& work, bool movable) {
+  const std::size_t count = work.dsts.size() + work.srcs.size();
+  // Without memory for it, the regions are held one by one.
+  auto batch = shared<batch_hold>::adopt(
+      movable && count >= long_batch ? new (std::nothrow) batch_hold : nullptr);
+  if (batch) {
+    batch->sides = {std::move(work.dsts), std::move(work.srcs)};
+    for (region_list& side : batch->sides) {
+      if (!work.touches_pageable()) break;
+      for (region& part : side) {
+        if (part.at.where == place::pageable) part = {};
+      }
+    }
+    next_collection_.store(0, std::memory_order_relaxed);
+  }
+  add_holds((batch ? 1 : count) + work.temporaries.size(), [&](auto add) {
+    if (batch) add(std::move(batch), hold::of_batch);
     work.for_each_region([&](region& part) {
       if (part.at.where != place::pageable) add(std::move(part.keep), part.span);
     });
   });
+}
+
+bool stream::try_step(const step& call, operand& dst, operand* src) {
+  if (!jobs_.empty() || captured_now()) [[unlikely]]
+    return false;
+  if (dst.producer) order_after(*dst.producer, dst.array->ordinal, nullptr);
+  if (src && src->producer &&
+      (src->producer != dst.producer || src->array->ordinal != dst.array->ordinal)) {
+    order_after(*src->producer, src->array->ordinal, nullptr);
+  }
+  queue_step(call);
+  add_holds(2, [&](auto add) {
+    add(std::move(dst.keep), {call.dst, call.dst + call.size});
+    if (src) add(std::move(src->keep), {call.src, call.src + call.size});
+  });
+  return true;
 }
 
 void stream::keep(std::span<shared<owner>> owners, bool captured) {
@@ -82,6 +116,7 @@ shared<event> stream::cover(position upto, interrupter& stop) {
 }
 
 void stream::settle(const receipt& issued, const std::exception_ptr& problem) noexcept {
+  just_signalled_ = true;
   if (!problem || is_fatal(problem)) holds_.retire(issued.upto);
 }
 

@@ -64,13 +64,22 @@ struct view {
   ssize_array shape;
   ssize_array strides;  // in bytes
 
-  // Describes a run of plain bytes.
+  // Describes a run of plain bytes. The view is new, or described such a run before.
   void set_bytes(address start, std::size_t size) {
     data = start;
     nbytes = size;
     untyped = true;
-    shape.emplace_back(static_cast<std::ptrdiff_t>(size));
-    strides.emplace_back(1);
+    if (shape.empty()) {
+      shape.emplace_back(0);
+      strides.emplace_back(1);
+    }
+    shape[0] = static_cast<std::ptrdiff_t>(size);
+  }
+
+  // Cheaper than assigning a new one.
+  void reset() noexcept {
+    std::destroy_at(this);
+    new (this) view;
   }
 
   // Works out the size and the flags from the type, the shape and the strides; no strides mean C

@@ -79,6 +79,7 @@ class worker_pool : immovable {
   }
 
   [[noreturn]] void serve() noexcept {
+    workers::prepare_thread();
     while (true) {
       const unsigned seen = news_;
       if (!run_task() && !join_crew()) await_news(seen);

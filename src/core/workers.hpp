@@ -63,6 +63,9 @@ namespace workers {
 // Says how many threads may copy at once. It is asked when the pool is first needed.
 inline std::size_t (*count_threads)() = nullptr;
 
+// Each worker calls it first.
+inline void (*prepare_thread)() = nullptr;
+
 // Threads on one large copy, the caller included.
 std::size_t threads();
 

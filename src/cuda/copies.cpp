@@ -44,8 +44,9 @@ void queue_strided_copy(const target& on, const strided_piece& part, link over) 
 
 void queue_copies(const target& on, const piece_list& pieces, link over) {
   const bool by_kernel = on.gpu.kernels.usable() && worth_a_kernel(pieces, over);
-  if (by_kernel) launch_copies(on, pieces.flat, over);
+  const bool all_launched = by_kernel && launch_copies(on, pieces.flat, over);
   for (const piece& part : pieces.flat) {
+    if (all_launched) break;
     if (by_kernel && suits_kernel(part, over)) continue;
     if (&part != pieces.flat.begin()) on.how.stop.poll();
     queue_memcpy(on, part.dst, part.src, part.size);

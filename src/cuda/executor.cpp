@@ -19,8 +19,8 @@ bool execute_plan(gpu_stream& stream, const plan& work, const execution& how) {
     queue_copies(on, pieces, over);
     queued = true;
   };
-  if (work.fill && work.fill->where != place::pageable) {
-    queue_fill(on, *work.fill);
+  if (work.fill.value && work.fill.where != place::pageable) {
+    queue_fill(on, work.fill);
     return true;
   }
   queue(work.local, link::local);

@@ -15,23 +15,6 @@ Word as_word(const pattern& value) noexcept {
   return word;
 }
 
-// False unless the pattern is an aligned word that the driver has a memset for.
-[[gnu::always_inline]] inline bool try_memset(const target& on, address dst, std::size_t size,
-                                              const pattern& value) {
-  const std::size_t width = value.width();
-  if (width == 1) {
-    driver.set8(dst, as_word<std::uint8_t>(value), size, on.raw);
-  } else if (width == 2 && (dst | size) % 2 == 0) {
-    driver.set16(dst, as_word<std::uint16_t>(value), size / 2, on.raw);
-  } else if (width == 4 && (dst | size) % 4 == 0) {
-    driver.set32(dst, as_word<std::uint32_t>(value), size / 4, on.raw);
-  } else {
-    return false;
-  }
-  on.how.count(route::memset, size);
-  return true;
-}
-
 void set_column(const target& on, address dst, std::size_t pitch, std::byte value,
                 std::size_t count) {
   driver.set8_pitched(dst, pitch, static_cast<unsigned char>(value), std::size_t{1}, count, on.raw);
@@ -39,8 +22,8 @@ void set_column(const target& on, address dst, std::size_t pitch, std::byte valu
 }
 
 // Memsets take the address at which the GPU sees registered memory, unlike copies.
-address memset_address(const target& on, const fill_piece& fill, address at) {
-  if (fill.where != place::pinned || on.gpu.ctx.pins_keep_address) [[likely]]
+address memset_address(const target& on, place where, address at) {
+  if (where != place::pinned || on.gpu.ctx.pins_keep_address) [[likely]]
     return at;
   CUdeviceptr mapped = 0;
   driver.device_pointer(&mapped, host_pointer(at), 0U);
@@ -51,8 +34,8 @@ address memset_address(const target& on, const fill_piece& fill, address at) {
 void fill_run(const target& on, const fill_piece& fill, address dst, std::size_t size,
               const pattern& value) {
   constexpr std::size_t seed_repeats = 256;
-  const address mapped = memset_address(on, fill, dst);
-  if (try_memset(on, mapped, size, value)) return;
+  if (value.is_word_for(dst, size)) return queue_memset(on, {dst, size, fill.where, 0, &value});
+  const address mapped = memset_address(on, fill.where, dst);
   const std::size_t width = value.width();
   const std::size_t seed = std::min(size, seed_repeats * width);
   for (std::size_t i = 0; i < std::min(width, seed); ++i) {
@@ -73,7 +56,7 @@ void fill_run(const target& on, const fill_piece& fill, address dst, std::size_t
                             std::cmp_less_equal(block.dst_pitch, on.gpu.ctx.widest_pitch);
     if (by_columns) {
       for (std::size_t i = 0; i < block.width; ++i) {
-        set_column(on, memset_address(on, fill, block.dst) + i,
+        set_column(on, memset_address(on, fill.where, block.dst) + i,
                    static_cast<std::size_t>(block.dst_pitch),
                    value.data()[(block.src + i) % value.width()], block.count);
       }
@@ -88,10 +71,19 @@ void fill_run(const target& on, const fill_piece& fill, address dst, std::size_t
 
 }  // namespace
 
+void queue_memset(const target& on, const step& call) {
+  const address dst = memset_address(on, call.where, call.dst);
+  switch (call.value->width()) {
+    case 1: driver.set8(dst, as_word<std::uint8_t>(*call.value), call.size, on.raw); break;
+    case 2: driver.set16(dst, as_word<std::uint16_t>(*call.value), call.size / 2, on.raw); break;
+    default: driver.set32(dst, as_word<std::uint32_t>(*call.value), call.size / 4, on.raw);
+  }
+  on.how.count(route::memset, call.size);
+}
+
 void queue_fill(const target& on, const fill_piece& fill) {
-  if (fill.dst.contiguous() &&
-      try_memset(on, memset_address(on, fill, fill.dst.base), fill.dst.run, *fill.value)) {
-    return;
+  if (fill.dst.contiguous() && fill.value->is_word_for(fill.dst.base, fill.dst.run)) {
+    return queue_memset(on, {fill.dst.base, fill.dst.run, fill.where, 0, fill.value});
   }
   if (!on.gpu.kernels.usable()) return fill_by_driver(on, fill);
   launch_fill(on, fill.dst, *fill.value, fill.where == place::pinned ? link::bus : link::local);

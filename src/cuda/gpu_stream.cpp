@@ -3,7 +3,9 @@
 #include <memory>
 
 #include "core/reaper.hpp"
+#include "cuda/copies.hpp"
 #include "cuda/executor.hpp"
+#include "cuda/fills.hpp"
 #include "cuda/stream_directory.hpp"
 
 namespace devbuf::cuda {
@@ -94,10 +96,27 @@ bool gpu_stream::execute(const plan& work, const execution& how) {
   return execute_plan(*this, work, how);
 }
 
+void gpu_stream::queue_step(const step& call) {
+  uninterrupted promptly;
+  const execution how{promptly};
+  const target on(*this, how);
+  call.value ? queue_memset(on, call) : queue_memcpy(on, call.dst, call.src, call.size);
+}
+
+// Saves looking the producer up, in the usual case that it is in this context and not capturing.
+bool gpu_stream::try_follow(stream_handle producer) {
+  const context_scope scope(resources.ctx);
+  if (is_capturing(raw_stream(producer))) return false;
+  const shared<gpu_event> point = resources.events.take(home, resources.ctx, false);
+  const CUresult result = driver.record_event.attempt(point->raw(), raw_stream(producer));
+  if (result == CUDA_ERROR_INVALID_HANDLE) return false;
+  check(result, driver.record_event.name);
+  driver.wait_event(raw_, point->raw(), 0U);
+  return true;
+}
+
 bool gpu_stream::can_take_now(request& work) {
-  // The driver's queue holds about a thousand entries, and a call that finds it full blocks.
-  constexpr unsigned most_callbacks = 64;
-  return callbacks_ < most_callbacks && runs_promptly(*this, work);
+  return callbacks_ < tuning.loop_backlog_max && runs_promptly(*this, work);
 }
 
 void gpu_stream::keep_in_graph(std::vector<shared<owner>> owners) {

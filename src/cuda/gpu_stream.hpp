@@ -38,6 +38,8 @@ class gpu_stream final : public stream, private chore {
 
   bool execute(const plan& work, const execution& how) override;
   bool can_take_now(request& work) override;
+  void queue_step(const step& call) override;
+  bool try_follow(stream_handle producer) override;
   void keep_in_graph(std::vector<shared<owner>> owners) override;
   void on_given_out() override;
   void dispose() noexcept override;

@@ -81,12 +81,20 @@ class table : immovable {
 // Cuts the pieces that suit a kernel into tiles, any number at a time.
 class tile_cutter {
  public:
-  tile_cutter(std::span<const piece> pieces, link over, std::size_t tile_size) noexcept
-      : next_(pieces.data()), over_(over), tile_size_(tile_size) {}
+  tile_cutter(std::span<const piece> pieces, link over, std::size_t tile_size,
+              bool one_each) noexcept
+      : next_(pieces.data()), over_(over), tile_size_(tile_size), one_each_(one_each) {}
 
   // Returns the bytes that the tiles cover.
   std::size_t cut(kernels::tile* out, std::size_t count) noexcept {
     std::size_t bytes = 0;
+    if (one_each_) {
+      for (const piece& part : std::span(std::exchange(next_, next_ + count), count)) {
+        *out++ = {part.dst, part.src, part.size};
+        bytes += part.size;
+      }
+      return bytes;
+    }
     for (std::size_t i = 0; i < count; ++i) {
       while (!suits_kernel(*next_, over_)) ++next_;
       const std::size_t size = std::min(next_->size - done_, tile_size_);
@@ -103,6 +111,7 @@ class tile_cutter {
   std::size_t done_ = 0;
   link over_;
   std::size_t tile_size_;
+  bool one_each_;  // every piece is one tile
 };
 
 kernels::tiling tiling_for(const division& shares, std::size_t unit, std::size_t begin,
@@ -187,26 +196,32 @@ void launch_range_fill(const target& on, const walk& dst, const pattern& value, 
 
 }  // namespace
 
-void launch_copies(const target& on, std::span<const piece> pieces, link over) {
+bool launch_copies(const target& on, std::span<const piece> pieces, link over) {
   std::size_t bytes = 0;
   std::size_t count = 0;
+  std::size_t longest = 0;
   for (const piece& part : pieces) {
     if (!suits_kernel(part, over)) continue;
+    longest = std::max(longest, part.size);
     bytes += part.size;
     ++count;
   }
   const division shares(on, over, bytes, count);
   const int tile_shift = std::countr_zero(shares.tile_size);
-  std::size_t tiles = 0;
-  for (const piece& part : pieces) {
-    if (suits_kernel(part, over)) tiles += ((part.size - 1) >> tile_shift) + 1;
+  std::size_t tiles = count;
+  if (longest > shares.tile_size) {
+    for (const piece& part : pieces) {
+      if (suits_kernel(part, over)) tiles += (part.size - 1) >> tile_shift;
+    }
   }
-  tile_cutter cutter(pieces, over, shares.tile_size);
+  const bool all = count == pieces.size();
+  tile_cutter cutter(pieces, over, shares.tile_size, all && tiles == count);
 
   if (tiles <= kernels::most_inline_tiles) {
     kernels::inline_copy job{static_cast<unsigned>(tiles), shares.team_shift, {}};
     cutter.cut(job.tiles, tiles);
-    return table(on, 0).launch(shares.grid_for(tiles), job, bytes);
+    table(on, 0).launch(shares.grid_for(tiles), job, bytes);
+    return all;
   }
   while (tiles != 0) {
     const std::size_t now = std::min(tiles, on.gpu.tables.largest_lease() / sizeof(kernels::tile));
@@ -218,6 +233,7 @@ void launch_copies(const target& on, std::span<const piece> pieces, link over) {
         covered);
     tiles -= now;
   }
+  return all;
 }
 
 void launch_strided_copy(const target& on, const strided_piece& part, link over) {

@@ -10,8 +10,8 @@
 
 namespace devbuf::cuda {
 
-// Copies those of the pieces that suit a kernel.
-void launch_copies(const target& on, std::span<const piece> pieces, link over);
+// Copies those of the pieces that suit a kernel. Returns whether that was all of them.
+bool launch_copies(const target& on, std::span<const piece> pieces, link over);
 void launch_strided_copy(const target& on, const strided_piece& part, link over);
 void launch_fill(const target& on, const walk& dst, const pattern& value, link over);
 

@@ -14,6 +14,12 @@
 namespace devbuf::cuda {
 namespace {
 
+stores stores_for_staging(std::size_t bytes, direction way) noexcept {
+  if (way == direction::down) return stores_for(bytes, tuning.streaming_down_min);
+  return bytes > tuning.streaming_up_max ? stores::cached
+                                         : stores_for(bytes, tuning.streaming_up_min);
+}
+
 class pipeline : immovable {
  public:
   pipeline(const target& on, const piece_list& pieces, direction way)
@@ -23,8 +29,7 @@ class pipeline : immovable {
                           tuning.chunk_max)),
         chunks_((bytes_.size() + chunk_ - 1) / chunk_),
         grain_(std::min(workers::grain_for(bytes_.size()), chunk_)),
-        stores_(stores_for(bytes_.size(), way == direction::up ? tuning.streaming_up_min
-                                                               : tuning.streaming_down_min)) {
+        stores_(stores_for_staging(bytes_.size(), way)) {
     on.how.count(route::staged, bytes_.size());
     lease_slots();
   }

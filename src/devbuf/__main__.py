@@ -65,7 +65,7 @@ def run(device: devbuf.Device, data: bytes | mmap.mmap) -> bool:
     right = show("fill", filling, buffer.tobytes().count(0xA5) == size)
     uploading = best_seconds(lambda: buffer.copy_from(data))
     downloading = best_seconds(lambda: buffer.copy_to(back))
-    round_trip = back == data
+    round_trip = back == memoryview(data)
     right &= show("upload, pageable", uploading, round_trip)
     right &= show("download, pageable", downloading, round_trip)
     if device.is_cuda:
@@ -73,7 +73,7 @@ def run(device: devbuf.Device, data: bytes | mmap.mmap) -> bool:
             downloading = best_seconds(lambda: buffer.copy_to(pinned))
             buffer.fill(0)
             uploading = best_seconds(lambda: buffer.copy_from(pinned))
-            round_trip = buffer.copy_to(back) == data
+            round_trip = buffer.copy_to(back) == memoryview(data)
         right &= show("upload, pinned", uploading, round_trip)
         right &= show("download, pinned", downloading, round_trip)
     return right

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import itertools
 import weakref
+from collections import deque
 from collections.abc import Generator
 from typing import Any
 
@@ -27,16 +28,25 @@ class Transfer(asyncio.Future[int]):
 
 
 class Mailbox:
-    """One loop's pending waits. Only the loop's reader refers to it, so it goes when that closes."""
+    """One loop's pending waits. Only the loop refers to it, so it goes when that closes."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self.loop = loop
         self.port = Port()
         self.pending: dict[int, tuple[asyncio.Future[Any], int | None]] = {}
-        loop.add_reader(self.port.fileno(), self.deliver)
+        self.finished: deque[tuple[int, BaseException | None]] = deque()
+        loop.add_reader(self.port.fileno(), self.receive)
+
+    def receive(self) -> None:
+        idle = not self.finished
+        self.finished.extend(self.port.drain())
+        if idle:
+            self.deliver()
 
     def deliver(self) -> None:
-        for key, problem in self.port.drain():
+        # A few for each turn of the loop, so that a burst of woken tasks does not hold up timers.
+        for _ in range(min(len(self.finished), 1 + len(self.finished) // 16)):
+            key, problem = self.finished.popleft()
             future, result = self.pending.pop(key, (None, None))
             if future is None or future.done():
                 continue
@@ -46,6 +56,8 @@ class Mailbox:
                 future.set_exception(problem)
                 # Every later wait reports a device fault too, so a dropped Future need not log it.
                 future.exception()
+        if self.finished:
+            self.loop.call_soon(self.deliver)
 
 
 _mailboxes: weakref.WeakValueDictionary[int, Mailbox] = weakref.WeakValueDictionary()

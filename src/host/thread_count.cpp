@@ -1,5 +1,6 @@
 #include "host/thread_count.hpp"
 
+#include <pthread.h>
 #include <sched.h>
 
 #include <algorithm>
@@ -57,6 +58,12 @@ std::size_t cgroup_cpus(const std::string& membership, const std::string& root) 
     }
   }
   return cpus;
+}
+
+void prepare_worker() {
+  pthread_setname_np(pthread_self(), "devbuf worker");
+  const sched_param no_priority{};
+  pthread_setschedparam(pthread_self(), SCHED_BATCH, &no_priority);
 }
 
 std::size_t count_threads() {

@@ -1,4 +1,4 @@
-// How many CPUs this process may really use.
+// How many CPUs this process may really use, and how workers share them.
 #pragma once
 
 #include <cstddef>
@@ -8,6 +8,9 @@ namespace devbuf::host {
 
 // Threads for one large copy: DEVBUF_THREADS, else what affinity and the cgroup's quota allow.
 std::size_t count_threads();
+
+// Names the calling thread, and keeps it from pushing aside the one that wakes it.
+void prepare_worker();
 
 // The tightest quota on the cgroups that `membership` lists under `root`, and on their parents, in
 // whole CPUs. SIZE_MAX if there is none.

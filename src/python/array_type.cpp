@@ -92,6 +92,11 @@ ref make_array(state& module, PyObject* object, bool ordered) {
     return made;
   }
   fresh<array_object> made(module);
+  if (PyBytes_CheckExact(object)) {
+    describe_bytes(object, made->array);
+    made->source = ref::borrow(object);
+    return made;
+  }
   imported got{made->array, {}};
   import_foreign(module, object, got);
   made->cuda = made->array.where != place::some_host;

@@ -98,7 +98,6 @@ fresh<array_object> derive_array(memory_object& parent) {
   made->cuda = parent_array ? parent_array->cuda : on_gpu(parent.array.where);
   made->source = parent_array ? parent.source : parent.self();
   made->query = parent.query;
-  parent.check_open();
   made->share_memory_of(parent);
   return made;
 }

@@ -15,9 +15,10 @@ std::size_t move_series(state& module, PyObject* whole_object, PyObject* piece_o
   const stream_choice choice = read_stream(module, stream_argument);
   const item_list pieces(module, piece_objects, gathering ? "srcs" : "dsts");
   request work(gathering ? "gather" : "scatter", Form);
-  operand_reader reader(module, work, choice);
-  const std::size_t total = pieces.add_all(reader, gathering ? role::source : role::destination);
-  const view& whole = reader.add(gathering ? role::destination : role::source, whole_object);
+  operand_reader reader(module, choice);
+  const std::size_t total =
+      pieces.add_all(work, reader, gathering ? role::source : role::destination);
+  const view& whole = reader.add(work, gathering ? role::destination : role::source, whole_object);
   if (reader.ran_python()) pieces.check_unchanged();
   fit_series(work, whole, total);
   run(work, choice);
@@ -39,12 +40,12 @@ template <class Check>
 void run_pairs(state& module, request& work, const stream_choice& choice, const item_list& dsts,
                const item_list& srcs, Check check_each) {
   check_same_length("destinations", dsts.size(), "sources", srcs.size());
-  operand_reader reader(module, work, choice);
-  reader.reserve(role::destination, dsts.size());
-  reader.reserve(role::source, srcs.size());
+  operand_reader reader(module, choice);
+  work.dsts.reserve(dsts.size());
+  work.srcs.reserve(srcs.size());
   for (std::size_t i = 0; i < dsts.size(); ++i) {
-    const view& src = srcs.add_to(reader, role::source, i);
-    const view& dst = dsts.add_to(reader, role::destination, i);
+    const view& src = srcs.add_to(work, reader, role::source, i);
+    const view& dst = dsts.add_to(work, reader, role::destination, i);
     try {
       check_each(dst, src);
     } catch (...) {

@@ -52,7 +52,6 @@ fresh<buffer_object> wrap(state& module, PyObject* object) {
   memory_object* const ours = as_memory(module, object);
   if (ours) {
     got.producer = ours->ask_producer(got.user);
-    ours->check_open();
   } else {
     import_foreign(module, object, got);
   }
@@ -134,8 +133,7 @@ ref buffer_from_address(class_state owner_class, PyObject* pointer, PyObject* nb
                           cpu_ordinal, {});
   made->array.measure();
   // A Buffer's own memory is held, so that closing it cannot pull the memory away.
-  if (const memory_object* const ours = as_memory(owner_class.module, owner_object)) {
-    ours->check_open();
+  if (memory_object* const ours = as_memory(owner_class.module, owner_object)) {
     made->share_memory_of(*ours);
   } else {
     made->hold(held_export::make(owner_object));

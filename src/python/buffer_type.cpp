@@ -45,7 +45,7 @@ ref tobytes(buffer_object& self) {
   view bytes;
   bytes.set_bytes(address_of(PyBytes_AsString(result.get())), self.array.nbytes);
   bytes.where = place::pageable;
-  read_into(self, bytes, held_export::make(result.get()).get());
+  read_into(self, {&bytes, held_export::make(result.get())});
   return result;
 }
 
@@ -87,7 +87,6 @@ ref slice(buffer_object& self, PyObject* key) {
                           static_cast<std::size_t>(size), self.array.where, self.array.ordinal, {});
   made->array.readonly = self.array.readonly;
   made->array.immutable = self.array.immutable;
-  self.check_open();
   made->share_memory_of(self);
   return made;
 }

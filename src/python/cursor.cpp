@@ -75,10 +75,11 @@ std::pair<std::size_t, bool> start(cursor_object& self, port_object& port, PyObj
                                    PyObject* piece_objects, bool exact, const char* name) {
   const item_list pieces(*self.module, piece_objects, "pieces");
   request work(name, self.writing ? request::form::gather : request::form::scatter);
-  operand_reader reader(*self.module, work, self.choice);
+  operand_reader reader(*self.module, self.choice);
   reader.hold_everything();
-  const std::size_t total = pieces.add_all(reader, self.writing ? role::source : role::destination);
-  reader.add(self.writing ? role::destination : role::source, self.memory.get());
+  const std::size_t total =
+      pieces.add_all(work, reader, self.writing ? role::source : role::destination);
+  reader.add(work, self.writing ? role::destination : role::source, self.memory.get());
   if (reader.ran_python()) pieces.check_unchanged();
 
   const std::size_t taken = take_range(self, work, total, exact);

@@ -145,6 +145,7 @@ void add_devices(PyObject* module) {
   back_ends = {host::cpu, cuda::gpus, cuda::gpus_if_present, cuda::gpus_if_started,
                cuda::gpus_if_in_use};
   workers::count_threads = host::count_threads;
+  workers::prepare_thread = host::prepare_worker;
   back_ends.cpu();  // made now, so that no fork can catch it half made
 
   static PyMethodDef methods[] = {

@@ -1,5 +1,7 @@
 #include "python/fill_value.hpp"
 
+#include <cfloat>
+#include <cmath>
 #include <cstring>
 
 #include "core/checks.hpp"
@@ -9,6 +11,38 @@
 
 namespace devbuf::python {
 namespace {
+
+// Some releases of PyTorch and ml_dtypes round through float32, and others do not.
+ref round_by_library(const view& dst, double value) {
+  const ref name = to_python(dtype_name(dst.type));
+  if (dst.rounds == rounding::numpy) {
+    const ref numpy = loaded_module("numpy");
+    if (!numpy || !loaded_module("ml_dtypes") || dst.type.kind != element::narrow_real) return {};
+    const ref wide = call(attribute(numpy.get(), "array").get(), to_python(value).get());
+    return call(attribute(wide.get(), "astype").get(), name.get());
+  }
+  const ref torch = loaded_module("torch");
+  if (!torch) return {};
+  const ref keywords = steal(PyDict_New());
+  set_item(keywords, "dtype", attribute(torch.get(), name.get()));
+  set_item(keywords, "device", "cpu");
+  const ref full = attribute(torch.get(), "full");
+  const ref arguments = tuple_of(tuple_of(), value);
+  return steal_from([&] { return PyObject_Call(full.get(), arguments.get(), keywords.get()); });
+}
+
+void read_real(double value, const view& dst, pattern& out) {
+  encode_real(out, dst.type, value, dst.rounds);
+  if (dst.type.itemsize > 2 || std::fabs(value) > FLT_MAX || static_cast<float>(value) == value)
+    return;
+  pattern twice;
+  encode_real(twice, dst.type, static_cast<float>(value), dst.rounds);
+  if (std::memcmp(twice.data(), out.data(), out.width()) == 0) return;
+  if (const ref rounded = round_by_library(dst, value)) {
+    const ref exact = steal_from([&] { return PyNumber_Float(rounded.get()); });
+    encode_real(out, dst.type, PyFloat_AsDouble(exact.get()), dst.rounds);
+  }
+}
 
 void read_integer(PyObject* value, const view& dst, pattern& out) {
   int overflow = 0;
@@ -69,7 +103,7 @@ void read_fill_value(state& module, PyObject* value, const view& dst, pattern& o
   } else if (PyLong_Check(value)) {
     read_integer(value, dst, out);
   } else if (PyFloat_Check(value)) {
-    encode_real(out, dst.type, PyFloat_AsDouble(value), dst.rounds);
+    read_real(PyFloat_AsDouble(value), dst, out);
   } else if (PyComplex_Check(value)) {
     encode_complex(out, dst.type, PyComplex_RealAsDouble(value), PyComplex_ImagAsDouble(value),
                    dst.rounds);

@@ -34,11 +34,11 @@ void item_list::iterate() {
   }
 }
 
-std::size_t item_list::add_all(operand_reader& reader, role side) const {
-  reader.reserve(side, size());
+std::size_t item_list::add_all(request& work, operand_reader& reader, role side) const {
+  work.regions(side).reserve(size());
   std::size_t total = 0;
   for (std::size_t i = 0; i < size(); ++i) {
-    if (__builtin_add_overflow(total, add_to(reader, side, i).nbytes, &total)) {
+    if (__builtin_add_overflow(total, add_to(work, reader, side, i).nbytes, &total)) {
       fail(failure::value, "piece ", i, " of ", name_, ": the total size overflows");
     }
   }

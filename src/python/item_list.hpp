@@ -14,10 +14,10 @@ class item_list : immovable {
   std::size_t size() const noexcept { return items_.size(); }
 
   // An error says which item it is about.
-  [[gnu::always_inline]] const view& add_to(operand_reader& reader, role side,
+  [[gnu::always_inline]] const view& add_to(request& work, operand_reader& reader, role side,
                                             std::size_t i) const {
     try {
-      const view& array = reader.add(side, items_[i].get());
+      const view& array = reader.add(work, side, items_[i].get());
       if (side == role::destination) check_destination(array);
       return array;
     } catch (...) {
@@ -26,7 +26,7 @@ class item_list : immovable {
   }
 
   // Adds every item, and returns their total size.
-  std::size_t add_all(operand_reader& reader, role side) const;
+  std::size_t add_all(request& work, operand_reader& reader, role side) const;
 
   // Refuses if code that has run since changed the list or closed an item.
   void check_unchanged() const;

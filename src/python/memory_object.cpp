@@ -23,14 +23,20 @@ void track(memory_object& self) noexcept {
 
 }  // namespace
 
+const shared<owner>& memory_object::holder() {
+  check_open();
+  if (!keep && array.immutable) hold(held_export::make(source.get()));
+  return keep;
+}
+
 void memory_object::hold(shared<held_export> exported) noexcept {
   keep = std::move(exported);
   keeps_export = true;
   track(*this);
 }
 
-void memory_object::share_memory_of(const memory_object& other) noexcept {
-  keep = other.keep;
+void memory_object::share_memory_of(memory_object& other) {
+  keep = other.holder();
   keeps_export = other.keeps_export;
   if (keeps_export || source) track(*this);
 }
@@ -78,8 +84,7 @@ memory_object::exported memory_object::begin_export(const export_order& order) {
 }
 
 address memory_object::give_pointer() {
-  check_open();
-  if (keep) keep->note_export();
+  if (holder()) keep->note_export();
   return array.data;
 }
 

@@ -27,12 +27,15 @@ struct memory_object : instance {
       fail(failure::value, "the Buffer is closed");
   }
 
+  // `keep`, having checked that it is open. An Array of bytes takes its hold only now.
+  const shared<owner>& holder();
+
   void hold(shared<held_export> exported) noexcept;
   void replace_keep(shared<owner> other) noexcept {
     keeps_export = false;
     keep = std::move(other);
   }
-  void share_memory_of(const memory_object& other) noexcept;
+  void share_memory_of(memory_object& other);
 
   // Asks the driver what memory an interface's bare pointer is, once. Checks that it is open.
   void locate_gpu();

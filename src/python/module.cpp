@@ -66,12 +66,14 @@ int execute(PyObject* module) noexcept {
 int traverse(PyObject* module, visitproc visit, void* arg) noexcept {
   const state& self = state_of(module);
   for (const ref& each : self.classes) Py_VISIT(each.get());
+  Py_VISIT(self.wait_for.get());
   return self.foreign_types.traverse(visit, arg);
 }
 
 int clear(PyObject* module) noexcept {
   state& self = state_of(module);
   for (ref& each : self.classes) each = {};
+  self.wait_for = {};
   self.foreign_types.clear();
   return 0;
 }

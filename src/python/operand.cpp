@@ -1,17 +1,11 @@
 #include "python/operand.hpp"
 
-#include "core/tuning.hpp"
 #include "python/protocols/array_interface.hpp"
 #include "python/protocols/buffer_protocol.hpp"
 #include "python/protocols/dlpack_import.hpp"
 
 namespace devbuf::python {
 namespace {
-
-[[gnu::always_inline]] inline void describe_bytes(PyObject* object, view& array) {
-  array.set_bytes(address_of(PyBytes_AsString(object)), static_cast<std::size_t>(Py_SIZE(object)));
-  array.readonly = array.immutable = true;
-}
 
 // One object's way through the protocols.
 class importer {
@@ -59,7 +53,7 @@ class importer {
   }
 
   // False if the object declines, by lacking the protocol or by raising.
-  [[gnu::always_inline]] bool attempt(bool (importer::*protocol)()) {
+  [[gnu::always_inline]] bool attempt(bool (importer::* const protocol)()) {
     try {
       if ((this->*protocol)()) return true;
     } catch (const python_error&) {
@@ -68,7 +62,7 @@ class importer {
       saved_exception refusal = saved_exception::fetch();
       if (!first_refusal_) first_refusal_ = std::move(refusal);
     }
-    out_.array = {};
+    out_.array.reset();
     out_.keep = {};
     out_.query = {};
     out_.producer.reset();
@@ -76,7 +70,7 @@ class importer {
   }
 
   bool by_exchange_api() {
-    import_by_exchange_api(object_, *hints_.exchange, out_);
+    import_by_exchange_api(object_, hints_, out_);
     return true;
   }
 
@@ -162,40 +156,31 @@ bool is_operand(state& module, PyObject* object) {
       [&](word name) { return static_cast<bool>(optional_attribute(object, module[name])); });
 }
 
-void operand_reader::add_blocks(role side, const view& array, owner* keep) {
-  if (array.shape.empty()) fail(failure::value, "an array of blocks needs at least one axis");
-  work_.add_blocks(side, array, keep);
-}
-
-const view& operand_reader::add_foreign(role side, PyObject* object, memory_object* ours) {
-  if (ours) {
-    ran_python_ = true;
-    const auto producer = ours->ask_producer({&choice_});
-    add_view(side, ours->array, ours->keep.get());
-    if (producer) work_.add_producer(side, *producer);
-    return ours->array;
-  }
-  view& array = scratch_[static_cast<std::size_t>(side)].emplace();
-  if (lend_constants_ && PyBytes_CheckExact(object) &&
-      std::cmp_less(Py_SIZE(object), tuning.grain_min)) {
-    describe_bytes(object, array);
-    add_view(side, array, nullptr);
-    return array;
-  }
+operand operand_reader::read_foreign(role side, PyObject* object) {
+  if (can_borrow(object)) return {&borrow_bytes(side, object)};
   ran_python_ = true;
+  if (memory_object* const ours = as_memory(module_, object)) {
+    const auto producer = ours->ask_producer({&choice_});
+    return {&ours->array, ours->holder(), producer};
+  }
+  view& array = scratch_[static_cast<std::size_t>(side)];
+  array.reset();
   imported got{array, {&choice_}};
   import_foreign(module_, object, got);
-  add_view(side, array, got.keep.get());
-  if (got.producer) work_.add_producer(side, *got.producer);
-  return array;
+  return {&array, std::move(got.keep), got.producer};
 }
 
-void read_into(memory_object& source, const view& dst, owner* keep) {
+const view& operand_reader::add_foreign(request& work, role side, PyObject* object) {
+  const operand described = read_foreign(side, object);
+  described.add_to(work, side);
+  return *described.array;
+}
+
+void read_into(memory_object& source, operand dst) {
   const stream_choice no_stream;
-  request work("copy", request::form::pairs);
-  operand_reader(*source.module, work, no_stream).add(role::source, source.object());
-  work.add(role::destination, dst, keep);
-  run(work, no_stream);
+  operand_reader reader(*source.module, no_stream);
+  operand src = reader.read(role::source, source.object());
+  without_gil([&](interrupter& stop) { perform_copy(dst, src, no_stream, stop); });
 }
 
 }  // namespace devbuf::python

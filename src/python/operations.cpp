@@ -31,31 +31,32 @@ constexpr signature<3> copy_signature{"copy", {word::dst, word::src, word::strea
 
 void fill(state& module, PyObject* dst, PyObject* value, PyObject* stream_argument) {
   const stream_choice choice = read_stream(module, stream_argument);
-  request work("fill", request::form::fill);
-  operand_reader reader(module, work, choice);
-  const view& target = reader.add(role::destination, dst);
-  check_destination(target);
-  read_fill_value(module, value, target, work.value);
+  operand_reader reader(module, choice);
+  operand target = reader.read(role::destination, dst);
+  const view& to = *target.array;
+  check_destination(to);
+  pattern bytes;
+  read_fill_value(module, value, to, bytes);
   check_still_open(module, dst);
-  if (quicker_on_the_spot(target, choice))
-    return fill_bytes(target.data, target.nbytes, work.value);
-  run(work, choice);
+  if (quicker_on_the_spot(to, choice)) return fill_bytes(to.data, to.nbytes, bytes);
+  without_gil([&](interrupter& stop) { perform_fill(target, bytes, choice, stop); });
 }
 
 void copy(state& module, PyObject* dst, PyObject* src, PyObject* stream_argument) {
   const stream_choice choice = read_stream(module, stream_argument);
-  request work("copy", request::form::pairs);
-  operand_reader reader(module, work, choice);
-  const view& source = reader.add(role::source, src);
-  const view& target = reader.add(role::destination, dst);
+  operand_reader reader(module, choice);
+  operand source = reader.read(role::source, src);
+  operand target = reader.read(role::destination, dst);
+  const view& from = *source.array;
+  const view& to = *target.array;
   check_still_open(module, src);
-  check_destination(target);
-  check_pair(target, source);
-  if (quicker_on_the_spot(target, choice) && quicker_on_the_spot(source, choice)) {
-    std::memmove(host_pointer(target.data), host_pointer(source.data), target.nbytes);
+  check_destination(to);
+  check_pair(to, from);
+  if (quicker_on_the_spot(to, choice) && quicker_on_the_spot(from, choice)) {
+    std::memmove(host_pointer(to.data), host_pointer(from.data), to.nbytes);
     return;
   }
-  run(work, choice);
+  without_gil([&](interrupter& stop) { perform_copy(target, source, choice, stop); });
 }
 
 void add_operations(PyObject* module) {

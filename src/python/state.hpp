@@ -48,6 +48,7 @@ struct state {
   std::array<ref, static_cast<std::size_t>(cls::count)> classes;
   std::array<ref, static_cast<std::size_t>(word::count)> words;
   type_cache foreign_types;
+  ref wait_for;  // of the asyncio glue, once something has been awaited
 
   PyObject* operator[](word which) const noexcept {
     return words[static_cast<std::size_t>(which)].get();

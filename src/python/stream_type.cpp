@@ -121,14 +121,13 @@ std::string repr(stream_object& self) {
 }  // namespace
 
 PyObject* await_in_asyncio(PyObject* self) noexcept {
-  return entry(*as<instance>(self).module, "await", [&] {
-    ref glue = loaded_module("devbuf._completions");
-    ref wait_for = glue ? optional_attribute(glue.get(), "wait_for") : ref();
-    if (!wait_for) {
-      glue = steal_from([] { return PyImport_ImportModule("devbuf._completions"); });
-      wait_for = attribute(glue.get(), "wait_for");
+  state& module = *as<instance>(self).module;
+  return entry(module, "await", [&] {
+    if (!module.wait_for) {
+      const ref glue = steal_from([] { return PyImport_ImportModule("devbuf._completions"); });
+      module.wait_for = attribute(glue.get(), "wait_for");
     }
-    return call(wait_for.get(), self);
+    return call(module.wait_for.get(), self);
   });
 }
 

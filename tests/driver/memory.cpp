@@ -21,7 +21,7 @@ std::byte* map_pages(std::size_t size, int protection) {
 
 // Device addresses crash the host, are never reused, and follow one another with no gap.
 CUdeviceptr next_device_address(std::size_t size) {
-  constexpr std::size_t reservation = std::size_t{64} << 30;
+  constexpr std::size_t reservation = std::size_t{16} << 30;
   static CUdeviceptr next = 0;
   static CUdeviceptr end = 0;
   if (end - next < size) {

@@ -152,10 +152,9 @@ TEST(layers_of_one_geometry_share_a_piece) {
   test.work.src_index = {0, 2};
   for (address layer = 0; layer < 6; ++layer) {
     const std::ptrdiff_t width = layer % 2 == 0 ? 16 : 32;
-    test.work.add_blocks(role::destination,
-                         floats_at(gpu + layer * 4096, place::device, {4, width}), nullptr);
-    test.work.add_blocks(role::source, floats_at(host + layer * 4096, place::pinned, {4, width}),
-                         nullptr);
+    test.work.add(role::destination, floats_at(gpu + layer * 4096, place::device, {4, width}),
+                  nullptr);
+    test.work.add(role::source, floats_at(host + layer * 4096, place::pinned, {4, width}), nullptr);
   }
   const auto& pieces = test.planned().bus.strided;
   EXPECT(pieces.size() == 2 && pieces[0].end == std::size_t{3} * 2 * 64 &&

@@ -17,7 +17,7 @@ KINDS = ["device", "pinned", "managed", "host"]
 ROOT = Path(__file__).resolve().parents[2]
 BUILD = Path(os.environ["DEVBUF_TEST_BUILD"]) if "DEVBUF_TEST_BUILD" in os.environ else None
 ON_TEST_DRIVER = BUILD is not None and not os.environ.get("DEVBUF_TEST_GPU")
-PATIENCE = 20
+PATIENCE = 10
 
 
 def noise(size, seed=0):

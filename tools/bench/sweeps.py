@@ -38,12 +38,12 @@ def staging(peers):
                 choices |= values_of("threaded_min", 0, NEVER) | values_of(
                     "chunk_min", 64 * KIB, MIB
                 )
-                choices |= values_of("grain_min", 16 * KIB, 128 * KIB)
+                choices |= values_of("grain_min", 8 * KIB, 64 * KIB)
             else:
                 choices |= values_of("chunk_max", MIB, 2 * MIB) | values_of(
                     "ring_bytes", 8 * MIB, 16 * MIB
                 )
-                choices |= values_of("helpers_max", 7, 11, 15)
+                choices |= values_of("helpers_max", 7, 11) | values_of("streaming_up_max", 0, NEVER)
             names = {**peers.names, "dst": dst, "src": src}
             case = transfer(
                 f"pageable {size_name(size)} {way}",

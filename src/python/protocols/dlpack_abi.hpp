@@ -72,7 +72,7 @@ struct exchange_api {
   void* allocate;
   int (*from_object)(void* object, versioned_tensor** out);
   void* to_object;
-  void* borrow_from_object;
+  int (*borrow_from_object)(void* object, tensor* out);  // may be null; gives no flags
   int (*current_stream)(std::int32_t device_type, std::int32_t device_id, void** out);
 };
 

@@ -119,7 +119,7 @@ shared<owner> copy_for(memory_object& self, dl_device where, view& copy) {
   copy.ordinal = static_cast<std::int16_t>(to_gpu ? where.id : cpu_ordinal);
   copy.data = memory.start;
   copy.measure();
-  read_into(self, copy, memory.keep.get());
+  read_into(self, {&copy, memory.keep});
   if (memory.keep) memory.keep->note_export();
   return std::move(memory.keep);
 }

@@ -155,16 +155,26 @@ stream_handle current_stream_of(const exchange_api& api, int ordinal) {
   return address_of(raw);
 }
 
-void import_by_exchange_api(PyObject* object, const exchange_api& api, imported& out) {
-  out.keep = held_export::make();
-  versioned_tensor* held = nullptr;
-  check(into_python([&] { return api.from_object(object, &held); }));
-  if (!held) fail(failure::value, "the DLPack exchange table gave a null tensor");
-  out.keep->versioned = held;
-  read_held(out);
-  if (!has_streams(held->described.device_type)) return;
+void import_by_exchange_api(PyObject* object, const type_hints& hints, imported& out) {
+  const exchange_api& api = *hints.exchange;
+  tensor described{};
+  // A PyTorch tensor owns its memory and is never read-only, so a managed export would add nothing.
+  if (hints.torch && api.borrow_from_object) {
+    check(into_python([&] { return api.borrow_from_object(object, &described); }));
+    read_tensor(described, 0, out.array);
+    out.keep = held_export::make(object);
+  } else {
+    out.keep = held_export::make();
+    versioned_tensor* held = nullptr;
+    check(into_python([&] { return api.from_object(object, &held); }));
+    if (!held) fail(failure::value, "the DLPack exchange table gave a null tensor");
+    out.keep->versioned = held;
+    read_held(out);
+    described = held->described;
+  }
+  if (!has_streams(described.device_type)) return;
   out.query = {.by = producer_query::way::exchange_api, .exchange = &api};
-  if (out.user.on) out.producer = current_stream_of(api, held->described.device_id);
+  if (out.user.on) out.producer = current_stream_of(api, described.device_id);
 }
 
 void import_capsule(PyObject* capsule, imported& out) {

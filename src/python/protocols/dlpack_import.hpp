@@ -8,7 +8,7 @@ namespace devbuf::python {
 // The table of a major version that we know, from a type's attribute. Both may be null.
 const dlpack::exchange_api* find_exchange_api(const ref& capsule) noexcept;
 
-void import_by_exchange_api(PyObject* object, const dlpack::exchange_api& api, imported& out);
+void import_by_exchange_api(PyObject* object, const type_hints& hints, imported& out);
 void import_capsule(PyObject* capsule, imported& out);
 
 // False if the object has no __dlpack__.

@@ -1,0 +1,12 @@
+// Heap memory for lists. Long ones are kept for reuse: fresh pages from the system cost several
+// times as much as planning the pieces that fill them.
+#pragma once
+
+#include <cstddef>
+
+namespace devbuf::scratch {
+
+void* take(std::size_t count, std::size_t item_size);
+void give_back(void* block, std::size_t size) noexcept;
+
+}  // namespace devbuf::scratch
