@@ -89,10 +89,10 @@ def test_many_loops_await_one_stream_without_polling(driver, gpu):
         await asyncio.gather(*(Counted(stream) for _ in range(10)))
         return gate.is_open
 
-    with driver.counting("cuStreamQuery", "cuEventQuery", main_thread=False) as counts:
-        with concurrent.futures.ThreadPoolExecutor(4) as pool, Gate(stream) as gate:
-            gate.open_soon()
-            assert list(pool.map(lambda _: asyncio.run(main()), range(4))) == [True] * 4
+    queries = driver.counting("cuStreamQuery", "cuEventQuery", main_thread=False)
+    with queries as counts, concurrent.futures.ThreadPoolExecutor(4) as pool, Gate(stream) as gate:
+        gate.open_soon()
+        assert list(pool.map(lambda _: asyncio.run(main()), range(4))) == [True] * 4
     assert sum(counts.values()) < 100
 
 
@@ -363,7 +363,8 @@ def test_device_fault_reaches_every_waiter(driver, fault_first):
         from support import eventually, is_exported
         from support.driver import Controls, Gate
         stream, data = devbuf.Stream(), bytearray(1 << 20)
-        writer, pinned = devbuf.aio.Writer(devbuf.Buffer(1 << 22), stream=stream), devbuf.Buffer.pin(bytearray(8))
+        writer = devbuf.aio.Writer(devbuf.Buffer(1 << 22), stream=stream)
+        pinned = devbuf.Buffer.pin(bytearray(8))
         gate = Gate(stream)
         event = stream.record()
 
@@ -377,7 +378,8 @@ def test_device_fault_reaches_every_waiter(driver, fault_first):
             asyncio.get_running_loop().call_later(0.05, Controls().fault)
             if {fault_first}:
                 Controls().fault()
-            starts = [lambda: writer.write(pinned), lambda: stream, lambda: event, lambda: writer.write(data), lambda: stream]
+            starts = [lambda: writer.write(pinned), lambda: stream, lambda: event]
+            starts += [lambda: writer.write(data), lambda: stream]
             print(await asyncio.gather(*map(code_of, starts)), is_exported(data))
         asyncio.run(main())
     """

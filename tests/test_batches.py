@@ -274,7 +274,8 @@ def test_operand_that_closes_another_is_refused(device, call):
 
 
 def test_trace_prints_one_line_for_each_operation(device):
-    code = "import devbuf; b = devbuf.Buffer(600); b.fill(1); b.fill(b'abc'); devbuf.gather(b, [b'ab', b'c'])"
+    code = "import devbuf; b = devbuf.Buffer(600); b.fill(1); b.fill(b'abc'); "
+    code += "devbuf.gather(b, [b'ab', b'c'])"
     lines = python("-c", code, DEVBUF_TRACE="1", DEVBUF_DEVICE=str(device)).stderr.splitlines()
     routes = ["memset", "kernel", "memcpy x1 .*staged"] if device.is_cuda else ["host"] * 3
     expected = zip(["fill", "fill", "gather"], routes, [600, 600, 3])

@@ -117,7 +117,8 @@ def test_damaged_library_is_not_taken_for_a_missing_one(tmp_path):
 def test_lesser_drivers_and_gpus_give_the_same_bytes(driver, setting):
     code = """
         import devbuf
-        stream, pinned, buffer = devbuf.Stream(), devbuf.Buffer.pin(bytearray(12)), devbuf.Buffer(12)
+        stream, buffer = devbuf.Stream(), devbuf.Buffer(12)
+        pinned = devbuf.Buffer.pin(bytearray(12))
         pinned.fill(b"abc", stream=stream)
         devbuf.gather(buffer, [pinned[i : i + 1] for i in reversed(range(12))], stream=stream)
         print(buffer.tobytes())

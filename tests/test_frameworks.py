@@ -119,7 +119,8 @@ def test_running_pytorch_producer(real_gpu, torch, operand, on_side_stream, with
 
 @pytest.mark.parametrize("on_side_stream", [False, True])
 def test_running_cupy_producer(real_gpu, cupy, on_side_stream):
-    source = 'extern "C" __global__ void late(char* x) { for (long t = clock64(); clock64() - t < %d;); *x = 7; }'
+    source = 'extern "C" __global__ void late(char* x) {'
+    source += "for (long t = clock64(); clock64() - t < %d;); *x = 7; }"
     array, seen = cupy.zeros(1, "u1"), zeros(1, real_gpu)
     cupy.cuda.Device().synchronize()
     with cupy.cuda.Stream(non_blocking=True) if on_side_stream else cupy.cuda.Stream.null:

@@ -52,7 +52,8 @@ def test_fork_after_first_use(gpu):
         buffer.copy_from(b"A" * (1 << 22), stream=stream)
         if os.fork() == 0:
             uses = [buffer.tobytes, stream.synchronize, devbuf.Stream, lambda: memoryview(pinned),
-                    lambda: pinned.fill(0), lambda: buffer.fill(0, stream=stream), stream.device.trim]
+                    lambda: pinned.fill(0), lambda: buffer.fill(0, stream=stream),
+                    stream.device.trim]
             for use in uses:
                 try:
                     use()
@@ -84,7 +85,8 @@ def test_exit_with_everything_in_flight(device, attempt):
             time.sleep(0.0001)
             yield bytearray(9)
 
-        for work in (lambda: buffer.fill(1), buffer.tobytes, lambda: devbuf.gather(buffer, pieces())):
+        works = lambda: buffer.fill(1), buffer.tobytes, lambda: devbuf.gather(buffer, pieces())
+        for work in works:
             threading.Thread(target=spin, args=[work], daemon=True).start()
         time.sleep(0.05)
         buffer.copy_from(pinned, stream=stream)
@@ -125,7 +127,8 @@ def test_subinterpreter_is_refused():
     pytest.importorskip("_testcapi")
     code = """
         import _testcapi
-        _testcapi.run_in_subinterp("try: import devbuf\\nexcept ImportError as e: print(e, flush=True)")
+        inner = "try: import devbuf\\nexcept ImportError as e: print(e, flush=True)"
+        _testcapi.run_in_subinterp(inner)
     """
     assert "main interpreter" in output_of(code)
 

@@ -16,7 +16,7 @@ class job::gate final : public listener {
 
 job::job(stream& host, const options& how)
     : stream_(shared<stream>::share(&host)), unheard_(how.unheard) {
-  if (how.work) work_.emplace(std::move(*how.work));
+  if (how.work) work_ = std::make_unique<request>(std::move(*how.work));
 }
 
 shared<job> job::enqueue(stream& host, const options& how) {

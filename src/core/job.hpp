@@ -3,7 +3,7 @@
 
 #include <atomic>
 #include <exception>
-#include <optional>
+#include <memory>
 
 #include "core/backend.hpp"
 #include "core/job_queue.hpp"
@@ -34,7 +34,7 @@ class job final : public event, private task, private interrupter {
   void cancel() noexcept;
 
   // The request's addresses, which stay valid while the job is in the queue.
-  const request* work() const noexcept { return work_ ? &*work_ : nullptr; }
+  const request* work() const noexcept { return work_.get(); }
 
   // Lets the job start once the work that is now on its stream is over.
   void unblock_when_reached() noexcept;
@@ -54,7 +54,7 @@ class job final : public event, private task, private interrupter {
   void finish() noexcept;
 
   shared<stream> stream_;
-  std::optional<request> work_;
+  std::unique_ptr<request> work_;
   queue_entry entry_{this, {}};
   const bool unheard_;
   const unsigned generation_ = this_generation();

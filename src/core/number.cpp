@@ -2,10 +2,10 @@
 
 #include <algorithm>
 #include <array>
-#include <cfloat>
 #include <charconv>
 #include <cmath>
 #include <cstring>
+#include <limits>
 
 #include "core/error.hpp"
 
@@ -61,7 +61,10 @@ void store_real(std::byte* out, const dtype& type, double value, rounding rule) 
   } else if (type.itemsize == sizeof(long double)) {
     const long double wide = value;
     std::memset(out, 0, sizeof wide);
-    std::memcpy(out, &wide, LDBL_MANT_DIG == 64 ? 10 : sizeof wide);  // x87 leaves padding unset
+    std::memcpy(out, &wide,
+                std::numeric_limits<long double>::digits == 64
+                    ? 10
+                    : sizeof wide);  // x87 leaves padding unset
   } else {
     const named_dtype* const row = find_named(type);
     if (!row || row->floats.style == specials::none) refuse_kind("a plain number", type);

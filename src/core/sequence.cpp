@@ -12,7 +12,15 @@ sequence::sequence(const piece_list& pieces, direction way) : pieces_(pieces), w
     size_ += bytes;
   };
   offsets_.reserve(pieces.flat.size() + pieces.strided.size());
-  for (const piece& part : pieces.flat) add(part.dst, part.src, part.size);
+  one_run_ = way != direction::across && pieces.strided.empty();
+  address next = 0;
+  for (const piece& part : pieces.flat) {
+    const address gpu = way == direction::up ? part.dst : part.src;
+    const bool follows = way == direction::up ? part.dst_follows : part.src_follows;
+    one_run_ = one_run_ && (next == 0 || (follows && gpu == next));
+    next = gpu + part.size;
+    add(part.dst, part.src, part.size);
+  }
   for (const strided_piece& part : pieces.strided) add(part.dst.base, part.src.base, part.end);
 }
 
@@ -58,6 +66,12 @@ void sequence::list_for_gpu(std::size_t begin, std::size_t end, address origin,
                             bool into_host) {
     out.append({up ? gpu : staged, up ? staged : gpu, size, follows, follows, into_host});
   };
+  if (one_run_) {
+    const piece& first = pieces_.flat[0];
+    begin = std::max(begin, offsets_[0]);
+    return add_flat((up ? first.dst : first.src) + begin - offsets_[0], origin + begin, end - begin,
+                    false, first.into_host);
+  }
   visit(
       begin, end,
       [&](const piece& part, std::size_t offset, std::size_t from, std::size_t to) {

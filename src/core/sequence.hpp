@@ -34,6 +34,7 @@ class sequence {
   direction way_;
   small_vector<std::size_t, 16> offsets_;  // of the flat pieces, then of the strided ones
   std::size_t size_ = 0;
+  bool one_run_ = false;  // the GPU side is, as in a gather
 };
 
 }  // namespace devbuf

@@ -28,13 +28,15 @@ class division {
     const std::size_t words = divide_up(bytes / pieces, word_size);
     const std::size_t team = std::bit_ceil(std::min(words, warp_size));
     team_shift = static_cast<unsigned>(std::countr_zero(team));
-    // Tiles grow once every team that can run at once has one.
-    const std::size_t resident =
-        (bus_ ? tuning.bus_blocks : on.gpu.ctx.multiprocessors) * kernels::most_threads / team;
+    // Tiles grow once there are enough to keep the memory busy, since reading an entry of a table
+    // takes 5 ns of the bus. Within the GPU that is one block on each SM.
+    const std::size_t resident = (bus_ ? tuning.bus_blocks * kernels::most_threads
+                                       : on.gpu.ctx.multiprocessors * local_threads) /
+                                 team;
     const std::size_t longest = bus_ ? tuning.bus_tile : tuning.local_tile;
     tile_size = team < warp_size
                     ? team * shortest_tile / warp_size
-                    : std::clamp(std::bit_floor(bytes / resident), shortest_tile, longest);
+                    : std::clamp(std::bit_ceil(bytes / resident), shortest_tile, longest);
   }
 
   grid grid_for(std::size_t tiles) const noexcept {

@@ -31,7 +31,7 @@ ref round_by_library(const view& dst, double value) {
   return steal_from([&] { return PyObject_Call(full.get(), arguments.get(), keywords.get()); });
 }
 
-void read_real(double value, const view& dst, pattern& out) {
+[[gnu::noinline]] void read_real(double value, const view& dst, pattern& out) {
   encode_real(out, dst.type, value, dst.rounds);
   if (dst.type.itemsize > 2 || std::fabs(value) > FLT_MAX || static_cast<float>(value) == value)
     return;
@@ -63,7 +63,7 @@ void read_integer(PyObject* value, const view& dst, pattern& out) {
   fail(failure::overflow, "the int is out of range for ", dtype_name(dst.type));
 }
 
-void read_pattern(state& module, PyObject* value, const view& dst, pattern& out) {
+[[gnu::noinline]] void read_pattern(state& module, PyObject* value, const view& dst, pattern& out) {
   view described;
   imported got{described, {}};
   memory_object* const ours = as_memory(module, value);
@@ -92,15 +92,15 @@ void read_pattern(state& module, PyObject* value, const view& dst, pattern& out)
 }  // namespace
 
 void read_fill_value(state& module, PyObject* value, const view& dst, pattern& out) {
-  if (PyLong_CheckExact(value)) {
-    read_integer(value, dst, out);
-  } else if (PyBytes_CheckExact(value)) {
+  // Buffers come before numbers, since np.float64 is a float too.
+  if (PyBytes_CheckExact(value)) {
     const auto width = static_cast<std::size_t>(Py_SIZE(value));
     check_pattern_width(width);
     std::memcpy(out.reset(width), PyBytes_AsString(value), width);
-  } else if (PyObject_CheckBuffer(value) != 0 && !PyUnicode_Check(value)) {
-    read_pattern(module, value, dst, out);  // before the numbers, since np.float64 is a float
-  } else if (PyLong_Check(value)) {
+  } else if (!PyLong_CheckExact(value) && PyObject_CheckBuffer(value) != 0 &&
+             !PyUnicode_Check(value)) {
+    read_pattern(module, value, dst, out);
+  } else if (PyLong_CheckExact(value) || PyLong_Check(value)) {
     read_integer(value, dst, out);
   } else if (PyFloat_Check(value)) {
     read_real(PyFloat_AsDouble(value), dst, out);

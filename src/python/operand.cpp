@@ -113,16 +113,18 @@ class importer {
 
   // PyTorch exports these views as if the flag were not set.
   void check_torch() {
-    const auto flagged = [&](word method) {
-      return steal_from([&] {
-               return PyObject_CallMethodObjArgs(object_, module_[method], nullptr);
-             }).get() == Py_True;
+    const auto flagged = [&](word method, PyCFunction direct) {
+      const auto ask = [&] {
+        return direct ? direct(object_, nullptr)
+                      : PyObject_CallMethodObjArgs(object_, module_[method], nullptr);
+      };
+      return steal_from(ask).get() == Py_True;
     };
-    if (out_.array.type.kind == element::complex && flagged(word::is_conj)) {
+    if (out_.array.type.kind == element::complex && flagged(word::is_conj, nullptr)) {
       fail(failure::buffer,
            "the tensor is lazily conjugated, so its bytes are not its values; call resolve_conj()");
     }
-    if (flagged(word::is_neg)) {
+    if (flagged(word::is_neg, hints_.is_neg)) {
       fail(failure::buffer,
            "the tensor is lazily negated, so its bytes are not its values; call resolve_neg()");
     }

@@ -30,6 +30,13 @@ type_hints inspect(state& module, PyObject* object) {
   hints.byte_container = PyBytes_Check(object) || PyByteArray_Check(object) ||
                          PyMemoryView_Check(object) ||
                          (hints.buffer && is_instance(object, "mmap", "mmap"));
+  if (hints.torch) {
+    const ref method = attribute(object, module[word::is_neg]);
+    if (PyCFunction_Check(method.get()) && PyCFunction_GetFlags(method.get()) == METH_NOARGS &&
+        PyCFunction_GetSelf(method.get()) == object) {
+      hints.is_neg = PyCFunction_GetFunction(method.get());
+    }
+  }
   hints.jax = hints.dlpack && is_instance(object, "jax", "Array");
   return hints;
 }

@@ -14,6 +14,7 @@ struct state;
 // Only hints: an instance may decline any of them, or have more than its type shows.
 struct type_hints {
   const dlpack::exchange_api* exchange = nullptr;
+  PyCFunction is_neg = nullptr;  // PyTorch's, which is asked of every tensor
   bool cuda_interface = false;
   bool buffer = false;
   bool dlpack = false;

@@ -35,7 +35,7 @@ constexpr std::array revised{
 
 }  // namespace
 
-// NOLINTNEXTLINE(readability-identifier-naming,readability-inconsistent-declaration-parameter-name)
+// NOLINTNEXTLINE(readability-inconsistent-declaration-parameter-name)
 extern "C" CUresult cuGetProcAddress(const char* name, void** function, int version,
                                      cuuint64_t /*flags*/,
                                      CUdriverProcAddressQueryResult* /*status*/) {

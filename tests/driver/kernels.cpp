@@ -38,7 +38,7 @@ void store(unsigned long long at, T value) {
 #define DEVBUF_BODY inline
 #include "cuda/kernels/bodies.hpp"
 
-// NOLINTBEGIN(readability-identifier-naming,readability-inconsistent-declaration-parameter-name)
+// NOLINTBEGIN(readability-inconsistent-declaration-parameter-name)
 struct CUfunc_st {
   const char* name;
   std::size_t argument_size;
@@ -103,4 +103,4 @@ CUresult cuLaunchKernel(CUfunction function, unsigned blocks, unsigned /*y*/, un
   });
 }
 }
-// NOLINTEND(readability-identifier-naming,readability-inconsistent-declaration-parameter-name)
+// NOLINTEND(readability-inconsistent-declaration-parameter-name)

@@ -25,7 +25,8 @@ void count(std::map<std::string, long, std::less<>>& counts, const char* name) {
 void apply_injection(const char* name) {
   injection& next = the_machine().injected;
   const bool matches = next.function.empty() ? next.thread == this_thread() : next.function == name;
-  if (next.countdown >= 0 && matches && next.countdown-- == 0) throw refusal{next.code};
+  if (next.countdown < 0 || !matches) return;
+  if (--next.countdown < 0) throw refusal{next.code};
 }
 
 }  // namespace
@@ -84,7 +85,7 @@ CUresult api(const char* name, int rules, const std::function<void()>& body) {
 
 using namespace test_driver;
 
-// NOLINTBEGIN(readability-identifier-naming,readability-inconsistent-declaration-parameter-name)
+// NOLINTBEGIN(readability-inconsistent-declaration-parameter-name)
 extern "C" {
 
 CUresult cuDriverGetVersion(int* version) {
@@ -224,4 +225,4 @@ const char* test_take_violations() {
   return taken.c_str();
 }
 }
-// NOLINTEND(readability-identifier-naming,readability-inconsistent-declaration-parameter-name)
+// NOLINTEND(readability-inconsistent-declaration-parameter-name)

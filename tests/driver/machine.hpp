@@ -15,7 +15,6 @@
 #include <string>
 #include <vector>
 
-// NOLINTBEGIN(readability-identifier-naming): cuda.h declares these.
 struct CUctx_st {
   int device = 0;
 };
@@ -75,7 +74,6 @@ struct CUevent_st {
   test_driver::point at;
   std::shared_ptr<double> seconds;
 };
-// NOLINTEND(readability-identifier-naming)
 
 namespace test_driver {
 

@@ -112,7 +112,7 @@ std::byte* reach(CUdeviceptr at, std::size_t size, bool writing) {
 
 using namespace test_driver;
 
-// NOLINTBEGIN(readability-identifier-naming,readability-inconsistent-declaration-parameter-name)
+// NOLINTBEGIN(readability-inconsistent-declaration-parameter-name)
 extern "C" {
 
 CUresult cuMemGetInfo(std::size_t* free, std::size_t* total) {
@@ -201,4 +201,4 @@ CUresult cuMemFreeAsync(CUdeviceptr start, CUstream stream) {
   });
 }
 }
-// NOLINTEND(readability-identifier-naming,readability-inconsistent-declaration-parameter-name)
+// NOLINTEND(readability-inconsistent-declaration-parameter-name)

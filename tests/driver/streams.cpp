@@ -32,7 +32,7 @@ CUstreamCaptureStatus status_of(const queue& it) {
 
 }  // namespace
 
-// NOLINTBEGIN(readability-identifier-naming,readability-inconsistent-declaration-parameter-name)
+// NOLINTBEGIN(readability-inconsistent-declaration-parameter-name)
 extern "C" {
 
 CUresult cuStreamCreate(CUstream* stream, unsigned flags) {
@@ -213,4 +213,4 @@ CUresult cuGraphExecDestroy(CUgraphExec executable) {
   return cuGraphDestroy(reinterpret_cast<CUgraph>(executable));
 }
 }
-// NOLINTEND(readability-identifier-naming,readability-inconsistent-declaration-parameter-name)
+// NOLINTEND(readability-inconsistent-declaration-parameter-name)

@@ -64,7 +64,7 @@ void set(CUdeviceptr dst, std::size_t pitch, Word value, std::size_t width, std:
 
 }  // namespace
 
-// NOLINTBEGIN(readability-identifier-naming,readability-inconsistent-declaration-parameter-name)
+// NOLINTBEGIN(readability-inconsistent-declaration-parameter-name)
 extern "C" {
 
 CUresult cuMemcpyAsync(CUdeviceptr dst, CUdeviceptr src, std::size_t size, CUstream stream) {
@@ -123,4 +123,4 @@ CUresult cuMemsetD2D8Async(CUdeviceptr dst, std::size_t pitch, unsigned char val
   return api(__func__, needs_context, [&] { set(dst, pitch, value, width, height, stream); });
 }
 }
-// NOLINTEND(readability-identifier-naming,readability-inconsistent-declaration-parameter-name)
+// NOLINTEND(readability-inconsistent-declaration-parameter-name)

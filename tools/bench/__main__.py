@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import gc
 import json
 import re
 import sys
@@ -60,6 +61,7 @@ def main():
 
     warnings.simplefilter("ignore")
     peers = Peers()
+    gc.freeze()  # so that the collection before each case is quick
     peers.messages = options.messages
     device = devbuf.default_device()
     print(f"{device} ({device.name}), {device._report()['threads']} threads", file=sys.stderr)

@@ -45,7 +45,7 @@ def batches(peers):
         }
         if kinds == ("device", "device") and "torch" in peers.names:
             sides["devbuf, tensors"] = "devbuf.copy_batch(t_dsts, t_srcs, stream=s)"
-        yield pair_case(peers, 1000, 256, *kinds, sides)
+        yield pair_case(peers, 1000, 256, *kinds, sides, burst=10)
 
     for count, size, as_bytes in [
         (1000, 256, True),
@@ -61,7 +61,8 @@ def batches(peers):
         sides = {
             "devbuf": "devbuf.gather(dst, pieces, stream=s)",
             "CuPy, joined first": f"c_dst.set({joined}, cs)",
-            "C, joined first": f"whole = {joined}; raw.copy({{n}}, p_dst, whole.ctypes.data, {data.size}, wait=True)",
+            "C, joined first": f"whole = {joined}\n"
+            f"raw.copy(1, p_dst, whole.ctypes.data, {data.size}, wait=True)",
         }
         if not as_bytes and "torch" in names:
             names["pairs"] = list(
@@ -69,7 +70,14 @@ def batches(peers):
             )
             sides["PyTorch, a copy each"] = "for a, b in pairs: a.copy_(b, True)\npass"
         what = "bytes" if as_bytes else "NumPy arrays"
-        yield transfer(f"gather {count} x {size_name(size)} of {what}", names, sides, dst, data)
+        yield transfer(
+            f"gather {count} x {size_name(size)} of {what}",
+            names,
+            sides,
+            dst,
+            data,
+            burst=10 if count == 1000 else 1,
+        )
 
     for src_kind in ("pinned", "device"):
         sides = {"devbuf": BATCH, "devbuf copy": "devbuf.copy(dsts[0], srcs[0], stream=s)"}
@@ -126,7 +134,7 @@ def block_cases(peers, layers, page, real_layout):
         return here.all() and np.array_equal(here, np.asarray(pool)[:, on_host])
 
     host.copy_from(noise(len(host)))
-    title = f"copy_blocks {layers} x {moved} x {size_name(page)}{', real layout' if real_layout else ''}"
+    title = f"copy_blocks {layers} x {moved} x {size_name(page)}" + ", real layout" * real_layout
     for way, arguments, dst, line in [
         ("up", "kv, on_gpu, pool, on_host", cache, "p_cache, p_host"),
         ("down", "pool, on_host, kv, on_gpu", host, "p_host, p_cache"),

@@ -105,8 +105,9 @@ def show(value, unit):
 def print_table(results):
     print(results[0].case)
     for it in results:
+        median = show(it.median, it.unit)
         rate = f"{it.rate / 1e9:9.1f} GB/s" if it.rate else ""
         print(
-            f"  {it.side:<34}{show(it.median, it.unit):>16} ±{it.spread:4.0%} {it.ratio:7.2f}x{rate}",
+            f"  {it.side:<34}{median:>16} ±{it.spread:4.0%} {it.ratio:7.2f}x{rate}",
             flush=True,
         )

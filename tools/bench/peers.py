@@ -17,9 +17,8 @@ KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 
 def noise(size, seed=0):
     """Random bytes with an odd period, which is quicker to make than all random."""
-    return np.resize(
-        np.random.default_rng(seed).integers(1, 256, min(size, MIB + 1), np.uint8), size
-    )
+    block = np.random.default_rng(seed).integers(1, 256, min(size, MIB + 1), np.uint8)
+    return np.tile(block, -(-size // len(block)))[:size]
 
 
 def contents(operand):
@@ -89,7 +88,7 @@ class Peers:
 
     def start_c(self):
         raw = Raw()
-        self.idle = lambda: raw.driver.cuCtxSynchronize()
+        self.idle = raw.driver.cuCtxSynchronize
         foreign = ctypes.c_void_p()
         raw.driver.cuStreamCreate(ctypes.byref(foreign), 1)
         self.names.update(raw=raw, s=devbuf.Stream(0), foreign=devbuf.Stream.wrap(foreign.value))

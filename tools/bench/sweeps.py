@@ -11,7 +11,7 @@ NEVER = 1 << 62
 
 
 def varied(case, **choices):
-    """Replaces the case's sides with devbuf's, once for each setting: {label: {threshold: value}}."""
+    """Makes the sides devbuf's, once for each setting: {label: {threshold: value}}."""
     statement, case.sides, case.unchecked = case.sides["devbuf"], {}, {}
     for label, setting in {"as built": {}, **choices}.items():
         case.sides[f"devbuf {label}"] = statement
@@ -79,10 +79,10 @@ def pieces(peers):
 def kernels(peers):
     for case in block_cases(peers, 40, 8 * KIB, False):
         yield varied(
-            case, **values_of("bus_blocks", 2, 4, 8, 16), **values_of("bus_tile", 2 * KIB, 4 * KIB)
+            case, **values_of("bus_blocks", 1, 2, 8, 16), **values_of("bus_tile", 2 * KIB, 4 * KIB)
         )
     case = pair_case(peers, 4096, 32 * KIB, "device", "device", {"devbuf": BATCH})
-    yield varied(case, **values_of("local_tile", 4 * KIB, 32 * KIB))
+    yield varied(case, **values_of("local_tile", 4 * KIB, 16 * KIB))
     buffer, pattern = devbuf.Buffer(GIB), noise(16)
     names = {**peers.names, "dst": buffer, "pattern": pattern.tobytes()}
     case = transfer(
