@@ -325,6 +325,18 @@ def test_closed_loop_leaks_nothing(run, gpu, finish_first):
     assert eventually(lambda: count_eventfds() <= descriptors)
 
 
+def test_close_on_a_loop_leaves_unpinning_to_the_background(run, driver):
+    data = bytearray(MIB)
+
+    @run
+    async def _():
+        with driver.counting("cuMemHostUnregister") as counts:
+            devbuf.Buffer.pin(data).close()
+        assert counts["cuMemHostUnregister"] == 0
+
+    assert eventually(lambda: not is_exported(data))
+
+
 def test_awaiting_a_capturing_stream_is_refused(run, gpu, foreign):
     writer = Writer(zeros(4, gpu), stream=foreign)
     source = zeros(4, gpu)

@@ -81,6 +81,15 @@ def test_numbers_round_as_pytorch_does(torch, where, name):
         devbuf.fill(tensor, 1e300)
 
 
+def test_storage_outlives_a_swap_of_the_tensors_data(torch, where, operand):
+    weight, back = operand(torch.full((4096,), 7.0, device=where)), np.zeros(4096, "f4")
+    array = devbuf.Array(weight)
+    weight.data = torch.empty(0, device=where)
+    successors = [torch.zeros(4096, device=where) for _ in range(8)]
+    devbuf.copy(back, array)
+    assert (back == 7).all() and array.ptr not in [it.data_ptr() for it in successors]
+
+
 def test_tensor_whose_bytes_are_not_its_values_is_refused(torch, where, operand):
     values, out = torch.ones(2, dtype=torch.complex64, device=where), bytearray(16)
     for tensor in (values.conj(), torch._neg_view(values), values.conj().imag):

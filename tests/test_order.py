@@ -55,6 +55,16 @@ def test_write_without_a_stream_follows_a_queued_read(gpu, any_stream):
     assert target.tobytes() == SEVENS
 
 
+def test_long_batch_is_tracked_piece_by_piece(gpu, any_stream):
+    buffer, source = zeros(4000, gpu), holding(SEVENS, gpu, "pinned")
+    with Gate(any_stream) as gate:
+        pieces = [buffer[i : i + 8] for i in range(0, 4000, 16)]
+        devbuf.copy_batch(pieces, [source[:8]] * len(pieces), stream=any_stream)
+        assert buffer[8:16].tobytes() == bytes(8)
+        gate.open_soon()
+        assert pieces[100].tobytes() == SEVENS[:8]
+
+
 def test_other_slices_are_not_waited_for(gpu, any_stream):
     buffer = zeros(128, gpu, "pinned")
     buffer[:64].fill(7, stream=any_stream)

@@ -100,7 +100,7 @@ ref make_array(state& module, PyObject* object, bool ordered) {
   imported got{made->array, {}};
   import_foreign(module, object, got);
   made->cuda = made->array.where != place::some_host;
-  const bool by_buffer = got.keep->buffer.obj && !got.keep->interface;
+  const bool by_buffer = got.keep->buffer.obj && !got.keep->extra;
   made->source = ref::borrow(by_buffer ? got.keep->buffer.obj : object);
   if (ordered) made->query = got.query;
   made->hold(std::move(got.keep));

@@ -33,7 +33,7 @@ int held_export::traverse(visitproc visit, void* arg) const {
   // Other owners are out of the collector's sight, so with any of those the objects are reachable.
   if (use_count() != 1) return 0;
   Py_VISIT(object.get());
-  Py_VISIT(interface.get());
+  Py_VISIT(extra.get());
   // Before 3.13, collecting a memoryview that is still exported crashes.
   if (buffer.obj && !PyMemoryView_Check(buffer.obj)) Py_VISIT(buffer.obj);
   return 0;
@@ -46,7 +46,7 @@ void held_export::clean_up() noexcept {
     call_deleter(legacy);
     return 0;
   });
-  interface = {};
+  extra = {};
   object = {};
   if (spares == most_spares) {
     delete this;

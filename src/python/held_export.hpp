@@ -18,7 +18,7 @@ class held_export final : public owner, private chore {
   int traverse(visitproc visit, void* arg) const;
 
   ref object;
-  ref interface;  // a dictionary, which for NumPy's scalars owns the bytes
+  ref extra;  // what really owns the bytes: a tensor's storage, or a NumPy scalar's interface
   Py_buffer buffer{};
   dlpack::versioned_tensor* versioned = nullptr;
   dlpack::legacy_tensor* legacy = nullptr;

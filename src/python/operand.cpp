@@ -111,14 +111,19 @@ class importer {
     return static_cast<bool>(interface);
   }
 
-  // PyTorch exports these views as if the flag were not set.
+  ref call_method(word name, PyCFunction direct) {
+    return steal_from([&] {
+      return direct ? direct(object_, nullptr)
+                    : PyObject_CallMethodObjArgs(object_, module_[name], nullptr);
+    });
+  }
+
   void check_torch() {
-    const auto flagged = [&](word method, PyCFunction direct) {
-      const auto ask = [&] {
-        return direct ? direct(object_, nullptr)
-                      : PyObject_CallMethodObjArgs(object_, module_[method], nullptr);
-      };
-      return steal_from(ask).get() == Py_True;
+    // The tensor's export would not survive `tensor.data = other`, which is how models offload.
+    out_.keep->extra = call_method(word::untyped_storage, hints_.untyped_storage);
+    // PyTorch exports these views as if the flag were not set.
+    const auto flagged = [&](word name, PyCFunction direct) {
+      return call_method(name, direct).get() == Py_True;
     };
     if (out_.array.type.kind == element::complex && flagged(word::is_conj, nullptr)) {
       fail(failure::buffer,

@@ -15,7 +15,7 @@ namespace devbuf::python {
   X(dsts) X(dtype) X(event_or_stream) X(is_conj) X(is_neg) X(iterable) X(kind) X(later) X(mask)    \
   X(max_version) X(n) X(name) X(nbytes) X(obj) X(offset) X(ordered) X(owner) X(pieces) X(port) X(exact) X(key) X(writing) X(ptr)      \
   X(shape) X(spec) X(src) X(src_index) X(srcs) X(start) X(stop) X(stream) X(strides) X(timing)     \
-  X(typestr) X(value) X(version)
+  X(typestr) X(untyped_storage) X(value) X(version)
 #define DEVBUF_DUNDERS(X)                                                                          \
   X(array_interface) X(cuda_array_interface) X(cuda_stream) X(dlpack) X(dlpack_c_exchange_api)     \
   X(dlpack_device)

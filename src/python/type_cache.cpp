@@ -13,6 +13,15 @@ bool is_instance(PyObject* object, const char* module_name, const char* class_na
          check(into_python([&] { return PyObject_IsInstance(object, type.get()); })) != 0;
 }
 
+// Null unless it is a built-in method without arguments.
+PyCFunction c_function_of(PyObject* object, PyObject* name) {
+  const ref method = attribute(object, name);
+  const bool plain = PyCFunction_Check(method.get()) &&
+                     PyCFunction_GetFlags(method.get()) == METH_NOARGS &&
+                     PyCFunction_GetSelf(method.get()) == object;
+  return plain ? PyCFunction_GetFunction(method.get()) : nullptr;
+}
+
 type_hints inspect(state& module, PyObject* object) {
   const ref type = ref::borrow(reinterpret_cast<PyObject*>(Py_TYPE(object)));
   const auto has = [&](word name) {
@@ -25,17 +34,15 @@ type_hints inspect(state& module, PyObject* object) {
       .buffer = PyObject_CheckBuffer(object) != 0,
       .dlpack = has(word::dunder_dlpack),
       .array_interface = has(word::dunder_array_interface),
-      .torch = has(word::is_neg) && has(word::is_conj) && has(word::detach),
+      .torch = has(word::is_neg) && has(word::is_conj) && has(word::detach) &&
+               has(word::untyped_storage),
   };
   hints.byte_container = PyBytes_Check(object) || PyByteArray_Check(object) ||
                          PyMemoryView_Check(object) ||
                          (hints.buffer && is_instance(object, "mmap", "mmap"));
   if (hints.torch) {
-    const ref method = attribute(object, module[word::is_neg]);
-    if (PyCFunction_Check(method.get()) && PyCFunction_GetFlags(method.get()) == METH_NOARGS &&
-        PyCFunction_GetSelf(method.get()) == object) {
-      hints.is_neg = PyCFunction_GetFunction(method.get());
-    }
+    hints.is_neg = c_function_of(object, module[word::is_neg]);
+    hints.untyped_storage = c_function_of(object, module[word::untyped_storage]);
   }
   hints.jax = hints.dlpack && is_instance(object, "jax", "Array");
   return hints;

@@ -14,7 +14,9 @@ struct state;
 // Only hints: an instance may decline any of them, or have more than its type shows.
 struct type_hints {
   const dlpack::exchange_api* exchange = nullptr;
-  PyCFunction is_neg = nullptr;  // PyTorch's, which is asked of every tensor
+  // PyTorch's methods that every tensor is asked, where they can be called without a lookup.
+  PyCFunction is_neg = nullptr;
+  PyCFunction untyped_storage = nullptr;
   bool cuda_interface = false;
   bool buffer = false;
   bool dlpack = false;

@@ -45,6 +45,7 @@ struct operation {
   point after;
   const volatile std::uint32_t* gate = nullptr;  // holds the queue while it is zero
   std::function<void(CUresult)> callback;
+  bool is_event = false;
 };
 
 struct queue {
@@ -54,6 +55,9 @@ struct queue {
   std::deque<operation> pending;
   std::uint64_t done = 0;
   std::uint64_t asked = 0;  // the furthest that a query has asked about
+
+  bool last_was_transfer = false;
+  std::deque<std::uint64_t> alternations;  // where the latest callbacks that follow work are
 
   CUgraph capture = nullptr;
   bool capture_spoilt = false;

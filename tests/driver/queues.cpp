@@ -81,7 +81,19 @@ void serve_callbacks() {
   }
 }
 
+// The real driver blocks a caller sooner where work and callbacks alternate.
+constexpr std::size_t most_alternations = 56;
+
 void push(const std::shared_ptr<queue>& on, operation next) {
+  if (next.callback && on->last_was_transfer) {
+    on->alternations.push_back(on->issued());
+    if (on->alternations.size() > most_alternations) {
+      const std::uint64_t oldest = on->alternations.front();
+      on->alternations.pop_front();
+      wait({on, oldest});
+    }
+  }
+  if (next.work || next.callback) on->last_was_transfer = !next.callback && !next.is_event;
   if (on->pending.size() >= queue_depth) wait({on, on->issued() - queue_depth / 2});
   on->pending.push_back(std::move(next));
 }

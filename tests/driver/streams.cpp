@@ -108,11 +108,13 @@ CUresult cuEventRecord(CUevent event, CUstream stream) {
     event->captured = on->capture != nullptr;
     if (event->captured) return violation("an event was recorded into a capture");
     event->seconds = std::make_shared<double>();
-    enqueue(on, {.work = [seconds = event->seconds] {
-              *seconds =
-                  std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch())
-                      .count();
-            }});
+    enqueue(on, {.work =
+                     [seconds = event->seconds] {
+                       *seconds = std::chrono::duration<double>(
+                                      std::chrono::steady_clock::now().time_since_epoch())
+                                      .count();
+                     },
+                 .is_event = true});
     event->at = {on, on->issued()};
   });
 }

@@ -172,7 +172,7 @@ void import_host_interface(state& module, PyObject* object, const ref& interface
     const fields given(module, interface.get());
     given.read_layout(object, out.array);
     out.keep = held_export::make(object);
-    out.keep->interface = interface;
+    out.keep->extra = interface;
     const ref data = given.optional(word::data);
     if (data && is_pair_like(data.get())) {
       read_pointer(data, out.array);

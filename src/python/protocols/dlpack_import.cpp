@@ -158,7 +158,7 @@ stream_handle current_stream_of(const exchange_api& api, int ordinal) {
 void import_by_exchange_api(PyObject* object, const type_hints& hints, imported& out) {
   const exchange_api& api = *hints.exchange;
   tensor described{};
-  // A PyTorch tensor owns its memory and is never read-only, so a managed export would add nothing.
+  // A PyTorch tensor is never read-only, and the caller holds its storage.
   if (hints.torch && api.borrow_from_object) {
     check(into_python([&] { return api.borrow_from_object(object, &described); }));
     read_tensor(described, 0, out.array);
