@@ -129,7 +129,8 @@ def test_dlpack_copies_only_when_allowed(device):
 
 def test_what_dlpack_cannot_say_is_refused():
     frozen = devbuf.Buffer.wrap(b"abcd")
-    assert not np.from_dlpack(frozen).flags.writeable and memoryview(frozen).readonly
+    capsule = frozen.__dlpack__(max_version=(1, 0))
+    assert read_capsule(capsule).flags == 1 and memoryview(frozen).readonly
     with pytest.raises(BufferError, match="read-only"):
         frozen.__dlpack__()
     with pytest.raises(BufferError, match="not multiples of 8"):

@@ -26,12 +26,13 @@ def test_steady_calls_allocate_nothing(driver, build, where):
         stream, a, b = devbuf.Stream(), devbuf.Buffer(64), devbuf.Buffer(64, kind="pinned")
         data, parts, others = bytes(64), [a[i : i + 4] for i in range(0, 64, 8)], [b[:4]] * 8
         mixed, array = [b"ab", b[:4], b"cd", a[60:]], bytearray(64)
+        fill, copy_from = a.fill, a.copy_from  # before 3.11, Python allocates a bound method
 
         def calls():
-            a.fill(7, stream=stream)
-            a.fill(b"abcd", stream=stream)
-            a.copy_from(b, stream=stream)
-            a.copy_from(data, stream=stream)
+            fill(7, stream=stream)
+            fill(b"abcd", stream=stream)
+            copy_from(b, stream=stream)
+            copy_from(data, stream=stream)
             devbuf.copy(a, array, stream=stream)
             devbuf.copy_batch(parts, others, stream=stream)
             devbuf.gather(a, mixed, stream=stream)

@@ -261,13 +261,8 @@ def test_dlpack_device_types(gpu, kind, device_type):
 
 def test_read_only_data_is_a_source_only():
     frozen = np.frombuffer(b"abcd", np.uint8)
-    copied = DLPackArray(frozen.ctypes.data, [4], header={"flags": 2})
-    for operand in (
-        frozen,
-        Only(frozen, "__array_interface__"),
-        Only(frozen, "__dlpack__"),
-        copied,
-    ):
+    flagged = [DLPackArray(frozen.ctypes.data, [4], header={"flags": it}) for it in (1, 2)]
+    for operand in (frozen, Only(frozen, "__array_interface__"), *flagged):
         assert contents(operand) == b"abcd"
         with pytest.raises(ValueError, match="read-only"):
             devbuf.fill(operand, 0)
