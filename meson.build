@@ -3,7 +3,15 @@ project(
   'cpp',
   version: '0.1.0',
   meson_version: '>= 1.3',
-  default_options: ['cpp_std=c++20', 'buildtype=release', 'b_lto=true', 'warning_level=2'],
+  default_options: [
+    'cpp_std=c++20',
+    'buildtype=release',
+    'b_lto=true',
+    'warning_level=2',
+    # Parsing headers is most of a build. So private names must be unique within each library.
+    'unity=on',
+    'unity_size=1000',
+  ],
 )
 
 python = import('python').find_installation(pure: false)
@@ -20,6 +28,7 @@ add_project_arguments(
   language: 'cpp',
 )
 
+subdir('include')
 subdir('src')
 if get_option('tests')
   subdir('tests')

@@ -1,8 +1,11 @@
 """One suite for every back end. tools/test sets the environment that picks the driver."""
 
+import collections
 import ctypes
 import gc
 import os
+import random
+import sys
 
 import hypothesis
 import pytest
@@ -22,15 +25,35 @@ if ON_TEST_DRIVER:
         filter(None, [str(BUILD / "driver"), os.environ.get("LD_LIBRARY_PATH")])
     )
     os.environ["JAX_PLATFORMS"] = "cpu"
+if "DEVBUF_TEST_INSTRUMENTED" in os.environ:
+    sys.modules["torch"] = sys.modules["jax"] = None  # too slow there, so their tests are skipped
 
+SANITIZER = os.environ.get("DEVBUF_TEST_SANITIZER")
+SLOW = {
+    "test_cancellation_lets_go_of_pageable_memory",
+    "test_concurrent_writes_take_ranges_in_call_order",
+    "test_holds_are_bounded_when_nobody_waits",
+    "test_many_threads_on_one_buffer",
+    "test_stalled_stream_never_blocks_the_loop",
+}
+BEYOND_SANITIZERS = {
+    "test_steady_calls_allocate_nothing": (("asan", "tsan"), "the sanitizer replaces malloc"),
+    "test_workers_start_on_first_need": (("tsan",), "the sanitizer starts a thread of its own"),
+}
 _used = set()
 
 
 def pytest_addoption(parser):
-    parser.addoption("--examples", type=int, default=100, help="examples for each property test")
+    parser.addoption("--examples", type=int, help="examples for each property test")
+    parser.addoption(
+        "--brief", action="store_true", help="run a few cases and examples of each test"
+    )
 
 
 def pytest_configure(config):
+    config.addinivalue_line("markers", "exhaustive: left out by --brief")
+    if config.option.examples is None:
+        config.option.examples = 10 if config.option.brief else 100
     hypothesis.settings.register_profile(
         "seeded",
         derandomize=True,
@@ -42,6 +65,30 @@ def pytest_configure(config):
     hypothesis.settings.load_profile("seeded")
 
 
+def sample_of(items):
+    """The same few cases of each test on every run."""
+    cases = collections.defaultdict(list)
+    for item in items:
+        if not item.get_closest_marker("exhaustive"):
+            cases[item.path, item.originalname].append(item)
+    sample = set()
+    for (_, name), each in cases.items():
+        most = 1 if name in SLOW else 3
+        sample.update(random.Random(name).sample(each, min(most, len(each))))
+    return sample
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.option.brief:
+        kept = sample_of(items)
+        config.hook.pytest_deselected(items=[item for item in items if item not in kept])
+        items[:] = [item for item in items if item in kept]
+    for item in items:
+        sanitizers, reason = BEYOND_SANITIZERS.get(item.originalname, ((), ""))
+        if SANITIZER in sanitizers:
+            item.add_marker(pytest.mark.skip(reason=reason))
+
+
 def pytest_collection_finish():
     gc.freeze()  # so that the tests' own collections are quick
 
@@ -51,7 +98,9 @@ def pytest_terminal_summary(terminalreporter):
 
 
 def pytest_report_header():
-    return f"devbuf {devbuf.__version__}, {'test driver' if ON_TEST_DRIVER else 'system driver'}"
+    version = os.environ.get("TEST_DRIVER_VERSION", "13000")
+    driver = f"test driver {version}" if ON_TEST_DRIVER else "system driver"
+    return ", ".join(filter(None, [f"devbuf {devbuf.__version__}", driver, SANITIZER]))
 
 
 @pytest.fixture

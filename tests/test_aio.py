@@ -200,6 +200,24 @@ def test_stalled_stream_never_blocks_the_loop(run, gpu, any_stream):
         assert back == data and not is_exported(data) and not is_exported(back)
 
 
+def test_huge_write_of_mixed_pieces_then_thousands_of_medium_ones(gpu):
+    data = noise(MIB)
+    sources = [holding(data, gpu, "pinned"), holding(data, gpu), memoryview(data)]
+    keys = [slice(i, i + (70_000 if i % 5000 == 0 else i % 97)) for i in range(100_000)]
+    expected = b"".join(data[key] for key in keys)
+    buffer = zeros(len(expected), gpu)
+
+    async def main():
+        writer, pieces = Writer(buffer), [sources[i % 3][key] for i, key in enumerate(keys)]
+        assert await writer.write(pieces) == len(expected) and buffer.tobytes() == expected
+        buffer.fill(0)
+        writer.seek(0)
+        await asyncio.gather(*(writer.write(pieces[i : i + 50]) for i in range(0, len(keys), 50)))
+
+    asyncio.run(main())
+    assert buffer.tobytes() == expected
+
+
 def test_thousands_of_writes_behind_a_stall(run, gpu):
     source, buffer, stream = (
         holding(noise(3000), gpu, "pinned"),
@@ -282,6 +300,31 @@ def test_cancelled_write_keeps_its_holds_and_its_range(run, gpu, any_stream):
         await writer.write(b"efgh")
 
     assert buffer.tobytes() == b"abcdefgh" and eventually(lambda: not is_exported(data))
+
+
+@pytest.mark.parametrize("size", [4, MIB])
+def test_second_loop_awaits_what_a_closed_one_gave_up_on(run, gpu, any_stream, size):
+    buffer = zeros(size, gpu)
+    writer, source = Writer(buffer, stream=any_stream), holding(noise(size), gpu, "pinned")
+    with Gate(any_stream) as gate:
+        event = any_stream.record()
+
+        @run
+        async def _():
+            for awaitable in (writer.write(source), event, any_stream):
+                with pytest.raises(asyncio.TimeoutError):
+                    await asyncio.wait_for(awaitable, 0.005)
+
+        source.close()
+
+        @run
+        async def _():
+            asyncio.get_running_loop().call_later(0.01, gate.open)
+            await event
+            assert gate.is_open
+            await any_stream
+
+    assert buffer.tobytes() == noise(size)
 
 
 @pytest.mark.parametrize("when", ["queued", "running", "over"])
@@ -376,7 +419,8 @@ def test_device_fault_reaches_every_waiter(driver, fault_first):
         from support.driver import Controls, Gate
         stream, data = devbuf.Stream(), bytearray(1 << 20)
         writer = devbuf.aio.Writer(devbuf.Buffer(1 << 22), stream=stream)
-        pinned = devbuf.Buffer.pin(bytearray(8))
+        small = bytearray(8)
+        pinned = devbuf.Buffer.pin(small)
         gate = Gate(stream)
         event = stream.record()
 
@@ -394,5 +438,7 @@ def test_device_fault_reaches_every_waiter(driver, fault_first):
             starts += [lambda: writer.write(data), lambda: stream]
             print(await asyncio.gather(*map(code_of, starts)), is_exported(data))
         asyncio.run(main())
+        pinned.close()
+        print(eventually(lambda: not is_exported(small)))
     """
-    assert output_of(code) == "[700, 700, 700, 700, 700] False"
+    assert output_of(code) == "[700, 700, 700, 700, 700] False\nTrue"

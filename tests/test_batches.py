@@ -1,12 +1,15 @@
 import array
 import itertools
+import mmap
 import re
+import sys
 
 import numpy as np
 import pytest
 
 import devbuf
-from support import KIB, MIB, holding, is_exported, noise, python, zeros
+from support import KIB, MIB, holding, is_exported, noise, python, tuned, zeros
+from support.driver import Gate, registered
 from support.producers import Only
 
 
@@ -114,6 +117,51 @@ def test_neighbours_and_small_pageable_pieces_take_one_copy(driver, gpu, kind):
     with driver.counting("cuLaunchKernel", "cuMemcpy") as counts:
         devbuf.gather(buffer, pieces)
     assert list(counts.values()) == [0, 1]
+
+
+@pytest.mark.parametrize("kind", ["device", "pinned", "managed"])
+@pytest.mark.parametrize("count", [2, 8, 500])
+def test_batch_reads_its_sources_in_stream_order(gpu, any_stream, kind, count):
+    source, target = zeros(16 * count, gpu, kind), zeros(8 * count, gpu)
+    with Gate(any_stream):
+        source.fill(7, stream=any_stream)
+        pieces = [source[i : i + 8] for i in range(0, len(source), 16)]
+        devbuf.gather(target, pieces, stream=any_stream)
+        source.fill(9, stream=any_stream)
+    assert target.tobytes() == b"\7" * len(target)
+
+
+@pytest.mark.parametrize("size", [10, 40 * KIB])
+def test_dependent_pieces_give_one_of_the_competing_bytes_and_touch_no_other(device, kind, size):
+    buffer = holding(b"".join(bytes([i]) * size for i in range(9)), device, kind)
+
+    def blocks(first, count=1):
+        return buffer[first * size : (first + count) * size]
+
+    # Block 2 is written twice, and block 4 is written by one piece and read by another.
+    dsts = [blocks(1, 2), blocks(2), blocks(4), blocks(5)]
+    srcs = [blocks(6, 2), blocks(8), blocks(0), blocks(4)]
+    devbuf.copy_batch(dsts, srcs, stream=devbuf.Stream(device))
+    allowed = [{0}, {6}, {7, 8}, {3}, {0}, {0, 4}, {6}, {7}, {8}]
+    assert [set(blocks(i).tobytes()) - it for i, it in enumerate(allowed)] == [set()] * 9
+
+
+@pytest.mark.parametrize("ours", [False, True])
+def test_batch_over_adjacent_registrations(gpu, any_stream, ours):
+    host, data = np.frombuffer(mmap.mmap(-1, 12 * KIB), np.uint8), noise(12 * KIB)
+    host[:] = np.frombuffer(data, np.uint8)
+    keys = [slice(i, i + 300) for i in range(0, 11_900, 397)]  # some straddle a boundary
+    buffer = zeros(300 * len(keys), gpu)
+
+    def pin(start):
+        part = host[start : start + 4 * KIB]
+        return devbuf.Buffer.pin(part) if ours else registered(part.ctypes.data, 4 * KIB)
+
+    with pin(0), pin(4 * KIB):
+        devbuf.gather(buffer, [host[key] for key in keys], stream=any_stream)
+        devbuf.scatter([host[key] for key in keys[::-1]], buffer, stream=any_stream)
+        any_stream.synchronize()
+    assert [host[key].tobytes() for key in keys[::-1]] == [data[key] for key in keys]
 
 
 def closed_buffer():
@@ -235,22 +283,38 @@ def test_indices_on_the_gpu_are_refused(gpu):
         devbuf.copy_blocks(buffer, buffer.view("int64"), buffer, [0])
 
 
-class Meddler:
-    def __init__(self, action):
-        self.action, self.array = action, np.ones(2, np.uint8)
+@pytest.fixture(
+    params=["__array_interface__", "__cuda_array_interface__", "__dlpack__", "__buffer__"]
+)
+def meddler_of(request, device):
+    """Makes an operand of two ones, which acts as it is asked for its memory."""
+    hook = request.param
+    if hook == "__buffer__" and sys.version_info < (3, 12):
+        pytest.skip("needs Python 3.12")
+    if hook == "__cuda_array_interface__" and not device.is_cuda:
+        pytest.skip("needs a GPU operand")
 
-    @property
-    def __array_interface__(self):
-        self.action()
-        return self.array.__array_interface__
+    def make(action):
+        array = holding(b"\1\1", device, "device" if "cuda" in hook else "host").view("u1")
+
+        def answer(_, *flags, **keywords):
+            action()
+            if hook == "__buffer__":
+                return memoryview(array)
+            return array.__dlpack__(**keywords) if hook == "__dlpack__" else getattr(array, hook)
+
+        member = property(answer) if "interface" in hook else answer
+        return type("Meddler", (), {hook: member, "array": array})()
+
+    return make
 
 
 @pytest.mark.parametrize(
     "change", [list.clear, lambda it: it.append(b""), lambda it: it.__setitem__(2, b"zz")]
 )
-def test_list_that_changes_while_it_is_read_is_refused(device, change):
+def test_list_that_changes_while_it_is_read_is_refused(device, meddler_of, change):
     buffer, pieces = zeros(8, device), [bytearray(b"ab"), None, bytearray(b"cd")]
-    pieces[1] = Meddler(lambda: change(pieces))
+    pieces[1] = meddler_of(lambda: change(pieces))
     with pytest.raises(ValueError, match=r"piece \d of srcs: the list changed"):
         devbuf.gather(buffer, pieces)
     assert buffer.tobytes() == bytes(8)
@@ -265,12 +329,54 @@ def test_list_that_changes_while_it_is_read_is_refused(device, change):
         lambda it, meddler: devbuf.copy_batch([it, bytearray(2)], [b"ab", meddler]),
     ],
 )
-def test_operand_that_closes_another_is_refused(device, call):
+def test_operand_that_closes_another_is_refused(device, meddler_of, call):
     buffer = zeros(2, device)
-    witness, meddler = buffer[:], Meddler(buffer.close)
+    witness, meddler = buffer[:], meddler_of(buffer.close)
     with pytest.raises(ValueError, match="closed"):
         call(buffer, meddler)
-    assert witness.tobytes() == bytes(2) and meddler.array.all()
+    assert witness.tobytes() == bytes(2) and devbuf.Buffer.wrap(meddler.array).tobytes() == b"\1\1"
+
+
+class MeddlingIndex:
+    def __init__(self, action):
+        self.action = action
+
+    def __index__(self):
+        self.action()
+        return 1
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda it, index: devbuf.copy_blocks(it, [0, index], b"ab", [0, 1]),
+        lambda it, index: devbuf.copy_blocks([it], [0, 1], [b"ab"], [index, 0]),
+        lambda it, index: it[index:].fill(1),
+        lambda it, index: it.fill(1, stream=Only(index, "__cuda_stream__")),
+    ],
+)
+def test_index_or_stream_that_closes_the_buffer_is_refused(gpu, call):
+    buffer = zeros(2, gpu)
+    witness, index = buffer[:], MeddlingIndex(buffer.close)
+    index.__cuda_stream__ = lambda: (0, index.__index__())
+    with pytest.raises(ValueError, match="closed"):
+        call(buffer, index)
+    assert witness.tobytes() == bytes(2)
+
+
+def test_view_keeps_the_memory_of_a_buffer_that_its_shape_closes(device):
+    buffer = holding(b"ab", device)
+    view = buffer.view("u1", [MeddlingIndex(buffer.close)])
+    successor = zeros(2, device)
+    assert holding(view, device).tobytes() == b"a" and successor.ptr != view.ptr
+
+
+def test_index_that_empties_its_list_writes_nothing(device):
+    buffer, indices = zeros(4, device), [0, None, 3]
+    indices[1] = MeddlingIndex(indices.clear)
+    with pytest.raises(ValueError, match="2 destination indices but 3"):
+        devbuf.copy_blocks(buffer, indices, b"abc", range(3))
+    assert buffer.tobytes() == bytes(4)
 
 
 def test_trace_prints_one_line_for_each_operation(device):
@@ -282,3 +388,26 @@ def test_trace_prints_one_line_for_each_operation(device):
     assert len(lines) == 3
     for line, (name, route, size) in zip(lines, expected):
         assert re.fullmatch(rf"devbuf: {name} on {device}: {route} x1 \({size} B\)", line)
+
+
+def test_narrow_launch_to_the_host_gives_the_same_bytes(gpu):
+    data, order = noise(40 * 4 * KIB), list(range(39, -1, -1))
+    src, dst = holding(data, gpu).view("uint8", (40, -1)), zeros(len(data), gpu, "pinned")
+    with tuned(to_host_bytes_min=0, to_host_threads=64):
+        devbuf.copy_blocks(dst.view("uint8", (40, -1)), order, src, range(40))
+    assert dst.tobytes() == b"".join(data[4 * KIB * i :][: 4 * KIB] for i in order)
+
+
+@pytest.mark.parametrize("joined_bytes_max", [0, 1 << 20])
+@pytest.mark.parametrize("longest", [3, 900])
+def test_many_short_bytes_land_the_same_joined_or_not(device, kind, joined_bytes_max, longest):
+    pieces = [noise(i * 7 % longest, i) for i in range(300)]
+    whole, stream = b"".join(pieces), devbuf.Stream(device)
+    dst = zeros(len(whole) + 2, device, kind)
+    with tuned(joined_bytes_max=joined_bytes_max):
+        with pytest.raises(ValueError, match="piece 299 does not fit"):
+            devbuf.gather(dst[3:], pieces)
+        assert dst.tobytes() == bytes(len(dst))
+        assert devbuf.gather(dst[1:], pieces, stream=stream) == len(whole)
+        devbuf.gather(zeros(len(whole), device), pieces[::-1])  # reuses the scratch memory
+    assert dst.tobytes() == b"\0" + whole + b"\0"

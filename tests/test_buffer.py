@@ -75,36 +75,62 @@ def test_slice_shares_and_outlives(device, kind):
         part[0]
 
 
-@pytest.mark.parametrize(
-    "use",
-    [
-        len,
-        memoryview,
-        devbuf.Array,
-        devbuf.Buffer.wrap,
-        devbuf.Buffer.pin,
-        lambda it: it.ptr,
-        lambda it: it.nbytes,
-        lambda it: it[:],
-        lambda it: it.fill(0),
-        lambda it: it.tobytes(),
-        lambda it: it.copy_to(),
-        lambda it: it.copy_from(bytes(4)),
-        lambda it: it.view("uint8"),
-        lambda it: it.__enter__(),
-        lambda it: it.__dlpack__(),
-        lambda it: it.__cuda_array_interface__,
-        lambda it: devbuf.fill(bytearray(4), it),
-        lambda it: devbuf.gather(bytearray(4), [it]),
-    ],
-)
-def test_closed_buffer_refuses_every_use(device, use):
-    with devbuf.Buffer(4, device) as buffer:
-        pass
+USES = [
+    len,
+    memoryview,
+    devbuf.Array,
+    devbuf.Buffer.wrap,
+    devbuf.Buffer.pin,
+    lambda it: it.ptr,
+    lambda it: it.nbytes,
+    lambda it: it[:],
+    lambda it: it.fill(0),
+    lambda it: it.fill(0, stream=0),
+    lambda it: it.tobytes(),
+    lambda it: it.copy_to(),
+    lambda it: it.copy_to(bytearray(4)),
+    lambda it: it.copy_from(bytes(4)),
+    lambda it: it.view("uint8"),
+    lambda it: it.__enter__(),
+    lambda it: it.__array__(),
+    lambda it: it.__dlpack__(),
+    lambda it: it.__dlpack_device__(),
+    lambda it: it.__cuda_array_interface__,
+    lambda it: devbuf.fill(bytearray(4), it),
+    lambda it: devbuf.gather(it, []),
+    lambda it: devbuf.gather(bytearray(4), [it]),
+    lambda it: devbuf.scatter([it], bytes(4)),
+    lambda it: devbuf.scatter([], it),
+    lambda it: devbuf.copy_batch([it], [bytes(4)]),
+    lambda it: devbuf.copy_batch([bytearray(4)], [it]),
+    lambda it: devbuf.copy_blocks(it, [], bytes(4), []),
+    lambda it: devbuf.copy_blocks(bytearray(4), [0], it, [0]),
+    lambda it: devbuf.copy_blocks(bytearray(4), it, bytes(4), range(4)),
+    lambda it: devbuf.Buffer.from_address(4096, 0, owner=it),
+    lambda it: devbuf.aio.Writer(it),
+    lambda it: devbuf.aio.Reader(it),
+]
+
+
+@pytest.mark.parametrize("use", USES)
+@pytest.mark.parametrize("size", [0, 4])
+def test_closed_buffer_refuses_every_use(device, use, size):
+    with devbuf.Buffer(size, device) as buffer:
+        export = buffer.__dlpack__()
     buffer.close()
-    assert buffer.closed and "closed" in repr(buffer)
+    assert buffer.closed and "closed" in repr(buffer) and devbuf.Array(export).nbytes == size
     with pytest.raises(ValueError, match="closed"):
         use(buffer)
+
+
+def test_closed_buffer_is_refused_before_any_driver_call(driver, gpu):
+    buffer = devbuf.Buffer(4, gpu)
+    buffer.close()
+    gpu.trim()
+    for number, use in enumerate(USES):
+        with driver.counting("cu") as counts, pytest.raises(ValueError, match="closed"):
+            use(buffer)
+        assert counts["cu"] == 0, number
 
 
 def test_wrap_shares_and_holds_the_export():

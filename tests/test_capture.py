@@ -1,12 +1,13 @@
 """Under graph capture a call is captured whole, or refused with the capture left valid."""
 
 import concurrent.futures
+import gc
 import weakref
 
 import pytest
 
 import devbuf
-from support import MIB, eventually, holding, noise, zeros
+from support import MIB, eventually, holding, is_exported, noise, zeros
 from support.driver import ForeignStream, Gate, Graph
 from support.producers import CudaArray, DLPackArray
 
@@ -54,6 +55,47 @@ def test_graph_holds_its_operands_for_as_long_as_it_lives(gpu, foreign):
     assert eventually(lambda: alive() is None)
 
 
+def test_graph_keeps_closed_buffers_pins_and_large_tables(gpu, foreign):
+    count, data = 5000, bytearray(noise(40_000))
+    pinned, middle, target = devbuf.Buffer.pin(data), zeros(40_000, gpu), zeros(40_000, gpu)
+    order = list(reversed(range(count)))
+    with Graph(foreign) as graph:
+        devbuf.gather(middle, [pinned[8 * i : 8 * i + 8] for i in order], stream=foreign)
+        devbuf.copy_blocks(
+            middle.view("i8"), order, middle.view("i8"), range(count), stream=foreign
+        )
+        devbuf.scatter([target[8 * i : 8 * i + 8] for i in order], middle, stream=foreign)
+        pinned.close()
+        middle.close()
+    gpu.trim()
+    successor = zeros(40_000, gpu)
+    for seed in (1, 2):
+        data[:] = noise(40_000, seed)
+        devbuf.copy_blocks(successor.view("i8"), order, zeros(40_000, gpu).view("i8"), order)
+        graph.replay()
+        assert target.tobytes() == b"".join(data[8 * i : 8 * i + 8] for i in order)
+        assert successor.tobytes() == bytes(40_000) and is_exported(data)
+    graph.destroy()
+    assert eventually(lambda: not is_exported(data))
+
+
+@pytest.mark.parametrize("src_kind", ["device", "pinned", "managed"])
+@pytest.mark.parametrize("dst_kind", ["device", "pinned", "managed"])
+@pytest.mark.parametrize("size", [64, 9 * MIB])
+def test_fills_and_plain_copies_are_capturable(gpu, foreign, src_kind, dst_kind, size):
+    source, target = zeros(size, gpu, src_kind), zeros(size, gpu, dst_kind)
+    with Graph(foreign) as graph:
+        source[:8].fill(b"12345678", stream=foreign)
+        target.copy_from(source, stream=foreign)
+        target[-4:].fill(7, stream=foreign)
+    assert target[:8].tobytes() == bytes(8)
+    for value in b"ab":
+        source.fill(value)
+        graph.replay()
+        assert target.tobytes() == b"12345678" + bytes([value]) * (size - 12) + b"\7" * 4
+    graph.destroy()
+
+
 def test_captured_call_asks_for_no_ordering(gpu, foreign):
     buffer = zeros(64, gpu)
     array = DLPackArray(buffer.ptr, [64], device_type=2)
@@ -69,6 +111,7 @@ def test_captured_call_asks_for_no_ordering(gpu, foreign):
     [
         lambda buffer, stream: buffer.copy_from(bytes(64), stream=stream),
         lambda buffer, stream: buffer.copy_to(bytearray(64), stream=stream),
+        lambda buffer, stream: devbuf.gather(buffer, [buffer[60:], b"ab"], stream=stream),
         lambda buffer, stream: buffer.copy_to(stream=stream),
         lambda buffer, stream: devbuf.Buffer(64, stream=stream),
         lambda buffer, stream: stream.synchronize(),
@@ -102,6 +145,43 @@ def test_call_without_a_stream_is_refused_while_a_blocking_stream_captures(gpu):
     assert buffer.tobytes() == b"\7" * 64
     graph.destroy()
     blocking.destroy()
+
+
+def test_another_gpus_memory_is_refused(gpu, second_gpu, foreign):
+    near, far = zeros(64, gpu), holding(noise(64), second_gpu)
+    with Graph(foreign) as graph:
+        for dst, src in [(near, far), (far, near)]:
+            with pytest.raises(devbuf.CudaError, match="another GPU"):
+                devbuf.copy(dst, src, stream=foreign)
+    graph.replay()
+    assert (near.tobytes(), far.tobytes()) == (bytes(64), noise(64))
+    graph.destroy()
+
+
+@pytest.mark.parametrize("blocking", [False, True])
+@pytest.mark.parametrize("elsewhere", [False, True])
+def test_collecting_and_polling_do_not_spoil_a_capture(gpu, blocking, elsewhere):
+    capturing, stream, data = ForeignStream(blocking=blocking), devbuf.Stream(gpu), bytearray(MIB)
+    captured = zeros(64, gpu)
+    garbage = [devbuf.Buffer(MIB, gpu, kind=it) for it in ("device", "pinned", "managed")]
+    garbage += [devbuf.Buffer.pin(data), devbuf.Buffer(1100 * MIB, gpu)]  # too large to cache
+    for buffer in garbage:
+        buffer[:4].fill(1, stream=stream)
+    garbage += [it.__dlpack__(stream=-1) for it in garbage[::2]] + [devbuf.Stream(gpu), garbage]
+    event = stream.record()
+    del buffer, garbage
+
+    def collect():
+        gc.collect()
+        return eventually(lambda: event.done and stream.done and not is_exported(data))
+
+    with Graph(capturing) as graph, concurrent.futures.ThreadPoolExecutor(1) as pool:
+        captured.fill(7, stream=capturing)
+        assert pool.submit(collect).result() if elsewhere else collect()
+    graph.replay()
+    assert captured.tobytes() == b"\7" * 64
+    graph.destroy()
+    capturing.destroy()
 
 
 def test_work_elsewhere_does_not_spoil_a_capture(gpu, foreign):

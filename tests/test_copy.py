@@ -164,16 +164,31 @@ def test_destination_that_overlaps_itself_is_refused(device, strides):
     assert buffer.tobytes() == bytes(64)
 
 
-def test_past_four_gigabytes(real_gpu):
-    size = 5 << 30
-    first, second = devbuf.Buffer(size, real_gpu), devbuf.Buffer(size, real_gpu)
-    first.fill(b"abcde")
-    devbuf.gather(first[2**32 - 6 :], [b"1234", b"5678", b"9"])
-    second.copy_from(first)
-    devbuf.gather(first, [second[i : i + MIB] for i in range(0, size, MIB)])
-    host = np.empty(size, np.uint8)
-    first.copy_to(host)
-    assert host[2**32 - 6 : 2**32 + 4].tobytes() == b"123456789e"
-    host[2**32 - 6 : 2**32 + 4] = np.frombuffer(b"abcde" * 2, np.uint8)
-    rows = host.reshape(-1, 5 * MIB).view(np.uint64)
-    assert rows[0].tobytes() == b"abcde" * MIB and (rows == rows[0]).all()
+@pytest.mark.parametrize(
+    "array",
+    [
+        np.broadcast_to(np.arange(4, dtype="i4"), (3, 4)),
+        np.frombuffer(noise(60), "i4,i8")["f1"],
+        np.arange(12, dtype="i2").reshape(4, 3).T,
+        np.arange(12, dtype="f8")[::-1],
+    ],
+    ids=["broadcast", "field", "fortran", "reversed"],
+)
+def test_unusual_strides_are_kept_in_bytes_and_copied_in_logical_order(device, kind, array):
+    assert devbuf.Array(array).strides == array.strides
+    assert holding(array, device, kind).tobytes() == array.tobytes()
+
+
+@pytest.mark.parametrize("boundary", [2**31, 2**32])
+def test_offsets_and_strides_either_side_of_32_bits(device, boundary):
+    buffer, stream = devbuf.Buffer(boundary + KIB, device), devbuf.Stream(device)  # barely touched
+    start, around = buffer[:8], buffer[boundary - 8 : boundary + 16]
+    start.fill(b"-")
+    around.fill(b"abc", stream=stream)
+    devbuf.gather(buffer[boundary - 2 :], [b"123", holding(b"45", device)], stream=stream)
+    assert (start.tobytes(), around.tobytes()) == (b"-" * 8, b"abcabc12345cabcabcabcabc")
+    ends = buffer.view("u1", (2, 3), strides=(boundary, 1))
+    assert holding(ends[::-1], device).tobytes() == b"345---"
+    devbuf.copy_blocks(buffer, [boundary + 1, 1], buffer, [boundary - 1, boundary], stream=stream)
+    assert holding(ends, device).tobytes() == b"-3-325"
+    assert len(buffer[1:]) == buffer.view("u1")[1:].nbytes == boundary + KIB - 1

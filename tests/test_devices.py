@@ -97,6 +97,12 @@ def test_broken_driver_never_quietly_means_cpu(driver, setting, advice):
     assert host == "b'host'"
 
 
+def test_driver_is_found_by_its_versioned_name_alone(driver, build, tmp_path):
+    (tmp_path / "libcuda.so.1").symlink_to(build / "driver" / "libcuda.so.1")
+    (tmp_path / "libcuda.so").write_bytes(b"the Toolkit's stub")
+    assert output_of(REPORT, LD_LIBRARY_PATH=str(tmp_path)).splitlines()[1:3] == ["cuda:0"] * 2
+
+
 def test_damaged_library_is_not_taken_for_a_missing_one(tmp_path):
     (tmp_path / "libcuda.so.1").write_bytes(b"not a library" * 100)
     lines = output_of(REPORT, LD_LIBRARY_PATH=str(tmp_path)).splitlines()
@@ -108,6 +114,7 @@ def test_damaged_library_is_not_taken_for_a_missing_one(tmp_path):
     [
         {"TEST_DRIVER_VERSION": "12000"},
         {"TEST_DRIVER_VERSION": "12080"},
+        {"TEST_DRIVER_VERSION": "13000"},
         {"TEST_DRIVER_POOLS": "0"},
         {"TEST_DRIVER_HOST_POINTERS": "0"},
         {"TEST_DRIVER_MODULE_RESULT": "222"},

@@ -60,6 +60,7 @@ def test_demo_moves_a_file(device, tmp_path):
         (["missing"], "No such file"),
         (["empty"], "empty is empty"),
         (["--device", "abacus"], "unknown device 'abacus'"),
+        (["--mib", "9" * 17], "does not fit"),
         (["--mib", "0"], "--mib must be at least 1"),
     ],
 )

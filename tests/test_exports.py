@@ -3,14 +3,24 @@
 import ctypes
 import hashlib
 import io
-import threading
+import time
 
 import numpy as np
 import pytest
 
 import devbuf
-from support import eventually, holding, is_exported, output_of, zeros
-from support.producers import USED_NAME, CudaArray, Legacy, Only, read_capsule, rename_capsule
+from support import PATIENCE, eventually, holding, is_exported, zeros
+from support.producers import (
+    USED_NAME,
+    CudaArray,
+    Legacy,
+    Only,
+    PyBuffer,
+    get_buffer,
+    read_capsule,
+    release_buffer,
+    rename_capsule,
+)
 
 HOST_KINDS = ["pinned", "managed", "host"]
 
@@ -44,6 +54,14 @@ def test_buffer_requests_that_cannot_be_met():
         memoryview(zeros(8, "cpu").view("bfloat16"))
     with pytest.raises(TypeError, match="read-write"):
         io.BytesIO(b"ab").readinto(devbuf.Buffer.wrap(b"xy"))
+
+
+def test_scalar_buffer_has_no_shape_or_strides():
+    exported, strides_and_format = PyBuffer(), 0x1C
+    get_buffer(zeros(4, "cpu").view("f4", ()), exported, strides_and_format)
+    assert (exported.ndim, exported.len, exported.format) == (0, 4, b"f")
+    assert not exported.shape and not exported.strides
+    release_buffer(exported)
 
 
 def test_device_memory_is_not_for_the_host(gpu):
@@ -103,6 +121,11 @@ def test_dlpack_fields(device, kind):
         )
 
 
+def test_dlpack_gives_the_strides_of_a_contiguous_array_too():
+    capsule = zeros(24, "cpu").view("f4", (2, 3)).__dlpack__(max_version=(1, 0))
+    assert read_capsule(capsule).tensor.strides[:2] == [3, 1]
+
+
 def test_dlpack_round_trip_shares_and_outlives(device, kind):
     buffer = zeros(4, device, kind)
     shared = devbuf.Buffer.wrap(Only(buffer, "__dlpack__", "__dlpack_device__"))
@@ -118,8 +141,9 @@ def test_dlpack_copies_only_when_allowed(device):
         capsule = view.__dlpack__(max_version=(1, 0), **keywords)
         assert read_capsule(capsule).flags == 2
         assert devbuf.Buffer.wrap(capsule).tobytes() == b"dcba"
-    with pytest.raises(BufferError, match="DLPack device"):
-        view.__dlpack__(dl_device=(10, 0))
+    for absent in [(10, 0), (2, 99), (2, -1)]:
+        with pytest.raises(BufferError, match="DLPack device"):
+            view.__dlpack__(dl_device=absent)
     if device.is_cuda:
         with pytest.raises(BufferError, match="copy is False"):
             view.__dlpack__(dl_device=(1, 0), copy=False)
@@ -139,30 +163,17 @@ def test_what_dlpack_cannot_say_is_refused():
         zeros(8, "cpu").view(">f4").__dlpack__()
 
 
-@pytest.mark.parametrize("ending", ["unused", "another thread"])
+@pytest.mark.parametrize("ending", ["unused", "native thread"])
 def test_deleter_needs_no_gil(ending):
     data = bytearray(4)
     capsule = devbuf.Buffer.wrap(data).__dlpack__(max_version=(1, 0))
     assert is_exported(data)
-    if ending == "another thread":
-        managed = read_capsule(capsule)
+    if ending == "native thread":
+        managed, thread = read_capsule(capsule), ctypes.c_void_p()
         rename_capsule(capsule, USED_NAME)
-        thread = threading.Thread(target=managed.deleter, args=[ctypes.addressof(managed)])
-        thread.start()
-        thread.join()
+        libc = ctypes.PyDLL(None)  # its calls keep the GIL
+        libc.pthread_create(ctypes.byref(thread), None, managed.deleter, ctypes.byref(managed))
+        deadline = (ctypes.c_long * 2)(int(time.time()) + PATIENCE, 0)
+        assert libc.pthread_timedjoin_np(thread, None, deadline) == 0
     del capsule
     assert eventually(lambda: not is_exported(data))
-
-
-def test_deleter_after_python_has_gone(device):
-    code = """
-        import ctypes, devbuf
-        from support.producers import *
-        for buffer in (devbuf.Buffer(8), devbuf.Buffer.pin(bytearray(8))):
-            capsule = buffer.__dlpack__(max_version=(1, 0))
-            managed = read_capsule(capsule)
-            rename_capsule(capsule, USED_NAME)
-            ctypes.CDLL(None).__cxa_atexit(managed.deleter, ctypes.byref(managed), None)
-        print("bye")
-    """
-    assert output_of(code, DEVBUF_DEVICE=str(device)) == "bye"

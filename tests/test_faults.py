@@ -1,94 +1,12 @@
-"""Every driver call is failed in turn, and a dead context hangs nothing."""
+"""Failures that need a setting of their own. test_fault_sweeps.py has every step in turn."""
 
-import itertools
+import asyncio
 
-import numpy as np
 import pytest
 
 import devbuf
-from support import KIB, MIB, eventually, holding, is_exported, noise, output_of, tuned, zeros
-from support.producers import CudaArray
-
-SIZE = 12 * KIB
-DATA = noise(SIZE)
-
-
-def slices(buffer, size=64):
-    return [buffer[i : i + size] for i in range(0, SIZE, size)]
-
-
-def upload_strided(dst, host, stream):
-    devbuf.copy(
-        dst.view("u1", (2, -1))[::-1], np.frombuffer(host, "u1").reshape(2, -1)[::-1], stream=stream
-    )
-
-
-def through_a_download(dst, host, stream):
-    source = holding(host, 0)
-    host[:] = bytes(SIZE)
-    source.copy_to(host, stream=stream)
-    dst.copy_from(host)
-
-
-def overlapped(dst, host, stream):
-    dst.copy_from(host[::-1])
-    devbuf.copy(dst, dst.view("u1")[::-1], stream=stream)
-
-
-OPERATIONS = {
-    "staged": lambda dst, host, stream: dst.copy_from(host, stream=stream),
-    "strided": upload_strided,
-    "download": through_a_download,
-    "overlap": overlapped,
-    "pin": lambda dst, host, stream: dst.copy_from(devbuf.Buffer.pin(host), stream=stream),
-    "managed": lambda dst, host, stream: dst.copy_from(holding(host, 0, "managed"), stream=stream),
-    "table": lambda dst, host, stream: devbuf.copy_batch(
-        slices(dst)[::-1], slices(holding(host, 0, "pinned"))[::-1], stream=stream
-    ),
-    "blocks": lambda dst, host, stream: devbuf.copy_blocks(
-        dst.view("V64"), range(192), holding(host, 0).view("V64"), range(192), stream=stream
-    ),
-    "producer": lambda dst, host, stream: dst.copy_from(
-        CudaArray(holding(host, 0), stream=2), stream=stream
-    ),
-    "peer": lambda dst, host, stream: dst.copy_from(holding(host, 1), stream=stream),
-    "bounce": lambda dst, host, stream: devbuf.copy(
-        dst, holding(host[::-1], 1).view("u1")[::-1], stream=stream
-    ),
-}
-
-
-@pytest.mark.parametrize("name", OPERATIONS)
-@pytest.mark.parametrize("stream_kind", ["none", "private", "foreign"])
-def test_each_driver_call_fails_in_turn(driver, gpu, second_gpu, foreign, name, stream_kind):
-    stream = {"none": None, "private": devbuf.Stream(gpu), "foreign": devbuf.Stream.wrap(foreign)}[
-        stream_kind
-    ]
-    dst = zeros(SIZE, gpu)
-
-    def in_use():
-        for device in (gpu, second_gpu):
-            device.trim()
-        return [driver.bytes_in_use(i, pinned=pinned) for i in (0, 1) for pinned in (False, True)]
-
-    before = in_use()
-    with tuned(direct_upload_max=0, chunk_min=4 * KIB, chunk_max=4 * KIB, ring_bytes=8 * KIB):
-        for step in itertools.count():
-            host, raised = bytearray(DATA), False
-            dst.fill(0)
-            driver.fail(after=step)
-            try:
-                OPERATIONS[name](dst, host, stream)
-                if stream:
-                    stream.synchronize()
-            except devbuf.CudaError as error:
-                raised = error.name == "CUDA_ERROR_UNKNOWN"
-            if not driver.stop_failing():
-                break
-            assert raised or dst.tobytes() == DATA, step
-            assert eventually(lambda: all(a <= b for a, b in zip(in_use(), before))), step
-            assert eventually(lambda host=host: not is_exported(host)), step
-    assert step > 10 and dst.tobytes() == DATA
+from support import MIB, PATIENCE, noise, output_of, tuned, zeros
+from support.driver import Gate
 
 
 def test_staging_that_cannot_be_pinned_is_out_of_memory(driver, gpu):
@@ -119,3 +37,35 @@ def test_after_a_device_fault_every_wait_raises_and_holds_go(driver):
                 print(error.name, "restart" in str(error), alive())
     """
     assert output_of(code).splitlines() == ["CUDA_ERROR_LAUNCH_FAILED True None"] * 4
+
+
+def test_failed_await_leaves_no_stalled_stream_for_other_transfers(driver, gpu):
+    stalled, buffer = devbuf.Stream(gpu), zeros(MIB, gpu)
+
+    async def main():
+        driver.fail("cuStreamAddCallback")
+        with pytest.raises(devbuf.CudaError):
+            await stalled.record()
+        await asyncio.wait_for(devbuf.aio.Writer(buffer).write(noise(MIB)), PATIENCE)
+
+    with Gate(stalled):
+        asyncio.run(main())
+    assert buffer.tobytes() == noise(MIB)
+
+
+def test_transfer_whose_wait_fails_is_over_when_its_future_is(driver, gpu):
+    dst, stream = zeros(64, gpu, "pinned"), devbuf.Stream(gpu)
+    src, landed = zeros(128, gpu), memoryview(dst)
+    src.fill(7)
+
+    async def main():
+        reader = devbuf.aio.Reader(src, stream=stream)
+        await reader.read(bytearray(64))
+        gpu.trim()  # now no other event is due
+        driver.fail("cuEventRecord")
+        with pytest.raises(devbuf.CudaError):
+            await reader.read(dst)
+        return bytes(landed)
+
+    with tuned(loop_backlog_max=0):
+        assert asyncio.run(main()) == b"\7" * 64

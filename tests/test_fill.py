@@ -1,5 +1,6 @@
 import array
 import ctypes
+import itertools
 import math
 import struct
 
@@ -93,6 +94,15 @@ def test_exactly_the_range_changes(device, kind, width):
         buffer[where].fill(pattern, stream=stream)
         expected[where] = pattern * (size // width)
     assert buffer.tobytes() == expected
+
+
+def test_width_that_does_not_divide_the_length_writes_nothing(device):
+    buffer = zeros(80, device)
+    for width, offset, size in itertools.product(range(18), range(8), range(71)):
+        if width == 0 or size % width:
+            with pytest.raises(ValueError, match="fill: "):
+                buffer[offset : offset + size].fill(bytes(range(1, width + 1)))
+    assert buffer.tobytes() == bytes(80)
 
 
 @pytest.mark.parametrize("width", [1, 4, 12, 255])

@@ -1,12 +1,13 @@
 """The real libraries: PyTorch anywhere, and CuPy, JAX, Numba and cuda.core on a GPU."""
 
+import concurrent.futures
 import gc
 
 import numpy as np
 import pytest
 
 import devbuf
-from support import ON_TEST_DRIVER, holding, noise, zeros
+from support import MIB, ON_TEST_DRIVER, eventually, holding, is_exported, noise, zeros
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 CYCLES = 100_000_000  # long enough that unordered work would overtake it
@@ -170,6 +171,49 @@ def test_pytorch_graph(real_gpu, torch):
     source.fill_(2)
     graph.replay()
     assert target.tolist() == [[3] * 64, [1.5, 0] * 32]
+
+
+def test_pytorch_graph_replays_a_batch_and_keeps_its_operands(real_gpu, torch):
+    data, order = bytearray(100 * 64), list(reversed(range(100)))
+    pinned, middle = devbuf.Buffer.pin(data), zeros(len(data), real_gpu)
+    rows, graph = torch.zeros(100, 64, dtype=torch.uint8, device="cuda"), torch.cuda.CUDAGraph()
+    rows + rows  # loads the kernel
+    with torch.cuda.graph(graph):
+        stream = torch.cuda.current_stream()
+        devbuf.gather(middle, [pinned[64 * i : 64 * i + 64] for i in order], stream=stream)
+        devbuf.copy_blocks(rows, order, middle.view("u1", (100, 64)), range(100), stream=stream)
+        with pytest.raises(devbuf.CudaError, match="capture"):
+            devbuf.copy(rows, bytes(len(data)), stream=stream)
+        doubled = rows + rows
+    del pinned, middle
+    real_gpu.trim()
+    successor = zeros(len(data), real_gpu)
+    for seed in (1, 2):
+        data[:] = noise(len(data), seed)
+        graph.replay()
+        assert bits(doubled, torch) == bytes(2 * it % 256 for it in data) and is_exported(data)
+    assert successor.tobytes() == bytes(len(data))
+    del graph
+    gc.collect()
+    assert eventually(lambda: not is_exported(data))
+
+
+def test_work_on_another_thread_does_not_spoil_pytorchs_capture(real_gpu, torch):
+    values, graph = torch.zeros(64, device="cuda"), torch.cuda.CUDAGraph()
+    values.add_(1)
+    stream, data = devbuf.Stream(real_gpu), bytearray(noise(3 * MIB))
+
+    def busy():
+        back = bytearray(len(data))
+        buffer = devbuf.Buffer.pin(data).copy_to(devbuf.Buffer(len(data), real_gpu), stream=stream)
+        buffer.copy_to(back, stream=stream)
+        return back == data and eventually(lambda: not is_exported(data))
+
+    with concurrent.futures.ThreadPoolExecutor(1) as pool, torch.cuda.graph(graph):
+        values.add_(1)
+        assert pool.submit(busy).result()
+    graph.replay()
+    assert values.tolist() == [2] * 64
 
 
 def test_cupy_arrays(real_gpu, cupy):

@@ -10,7 +10,7 @@ import pytest
 import devbuf
 from support import MIB, eventually, holding, is_exported, noise, zeros
 from support.driver import ForeignStream, Gate, registered
-from support.producers import CudaArray, DLPackArray
+from support.producers import CudaArray, DLPackArray, ExchangeArray
 
 GPU_KINDS = ["device", "pinned", "managed"]
 
@@ -49,6 +49,25 @@ def test_pin_and_export_outlive_close(gpu, any_stream, through):
     any_stream.synchronize()
     assert target.tobytes() == data
     assert eventually(lambda: not is_exported(data))
+
+
+@pytest.mark.parametrize("make", [DLPackArray, ExchangeArray])
+@pytest.mark.parametrize(("kind", "device_type"), [("device", 2), ("pinned", 1), ("pinned", 3)])
+def test_export_that_is_the_only_owner_outlasts_the_work(gpu, any_stream, make, kind, device_type):
+    source, target, own = holding(noise(64), gpu, kind), zeros(64, gpu), devbuf.Stream(gpu)
+
+    class Poisons(make):
+        def delete(self, tensor):
+            source.fill(0xDD, stream=own)
+            own.synchronize()
+            super().delete(tensor)
+
+    producer = Poisons(source.ptr, [64], device_type=device_type)
+    with Gate(any_stream):
+        target.copy_from(producer, stream=any_stream)
+        assert producer.deleted == 0
+    any_stream.synchronize()
+    assert producer.deleted == 1 and target.tobytes() == noise(64)
 
 
 def test_memory_can_be_pinned_again_at_once(gpu):

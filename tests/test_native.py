@@ -51,7 +51,8 @@ def test_steady_calls_allocate_nothing(driver, build, where):
 
         for action in (calls, nothing) * 3:
             count(action)
-        print(count(calls) - count(nothing), count(devbuf.Stream) >= 400)
+        # A pool can grow once more, when the background thread happens to hold one of its events.
+        print(min(count(calls) for _ in range(5)) - count(nothing), count(devbuf.Stream) >= 400)
     """
     preload = str(build / "native/libcount_allocations.so")
     assert (

@@ -127,6 +127,15 @@ def test_unordered_array_opts_out_and_wrap_waits_once(gpu, foreign, monkeypatch,
         assert wrapped.tobytes() == SEVENS
 
 
+@pytest.mark.parametrize("entry", [..., None], ids=["absent", "None"])
+def test_interface_that_names_no_stream_is_not_waited_for(gpu, foreign, entry):
+    buffer, stream, back = holding(SEVENS, gpu), devbuf.Stream(gpu), zeros(64, gpu)
+    with Gate(foreign, ForeignStream(1)):
+        devbuf.copy(back, CudaArray(buffer, stream=entry), stream=stream)
+        stream.synchronize()
+    assert back.tobytes() == SEVENS
+
+
 def test_producer_is_never_held_back(gpu, foreign):
     buffer, stream = zeros(64, gpu), devbuf.Stream(gpu)
     with Gate(stream):
@@ -159,21 +168,31 @@ def test_protocol_that_leaves_the_stream_unsaid_comes_last(gpu, foreign):
     assert devbuf.Array(array).readonly
 
 
-@pytest.mark.parametrize("protocol", ["dlpack", "interface"])
-def test_export_is_ordered_without_blocking(gpu, any_stream, protocol):
+@pytest.mark.parametrize("asked", ["interface", "a handle", None, 1, 2])
+def test_export_is_ordered_without_blocking(gpu, any_stream, asked):
     buffer, seen = zeros(64, gpu), zeros(64, gpu)
+    consumer = ForeignStream(None if asked == "a handle" else 2 if asked == 2 else 1)
+    consumer.synchronize()
     with Gate(any_stream) as gate:
         buffer.fill(7, stream=any_stream)
-        if protocol == "dlpack":
-            consumer = ForeignStream()
-            buffer.__dlpack__(stream=consumer.handle)
+        if asked == "interface":
+            assert buffer.__cuda_array_interface__["stream"] == consumer.handle
         else:
-            consumer = ForeignStream(buffer.__cuda_array_interface__["stream"])
+            buffer.__dlpack__(stream=asked and consumer.handle)
         consumer.memcpy(seen.ptr, buffer.ptr, 64)
         gate.open_soon()
         consumer.synchronize()
     assert seen.tobytes() == SEVENS
     consumer.destroy()
+
+
+def test_export_for_stream_minus_one_orders_nothing(gpu, any_stream):
+    buffer, legacy = zeros(64, gpu), ForeignStream(1)
+    with Gate(any_stream):
+        buffer.fill(7, stream=any_stream)
+        buffer.__dlpack__(stream=-1)
+        legacy.synchronize()
+        assert not any_stream.done
 
 
 def test_export_passes_on_the_producers_pending_work(gpu, foreign):

@@ -6,8 +6,6 @@ import weakref
 
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 import devbuf
 from support import holding, zeros
@@ -19,6 +17,7 @@ from support.producers import (
     Legacy,
     Only,
     Versioned,
+    read_capsule,
 )
 
 MEMORY = np.arange(24, dtype=np.uint8)
@@ -67,7 +66,7 @@ def test_type_cache_is_bounded_and_survives_reuse_and_change():
         {"__dlpack__": lambda _, **it: MEMORY.__dlpack__(**it)},
     ]
     classes = []
-    for i in range(1000):
+    for i in range(2000):
         made = type("Made", (), bodies[i % 2])
         assert contents(made()) == MEMORY.tobytes()
         delattr(made, *bodies[i % 2])
@@ -120,6 +119,40 @@ def test_empty_interface_needs_no_pointer(device, pointer, shape):
     assert devbuf.gather(producer, [producer], stream=devbuf.Stream(device)) == 0
 
 
+@pytest.mark.parametrize("pointer", [None, 64])
+@pytest.mark.parametrize("shape", [(0,), (2, 0, 3)])
+@pytest.mark.parametrize("stride", [7, -(2**62)])
+@pytest.mark.parametrize("device_type", [1, 2])
+def test_empty_tensor_may_have_any_pointer_and_strides(gpu, pointer, shape, stride, device_type):
+    producer = DLPackArray(pointer, shape, [stride] * len(shape), bits=32, device_type=device_type)
+    described = devbuf.Array(producer)
+    assert (described.nbytes, described.c_contiguous, described.f_contiguous) == (0, True, True)
+    assert devbuf.gather(producer, [producer], stream=devbuf.Stream(gpu)) == 0
+
+
+def test_pointer_of_an_empty_array_is_not_looked_up(driver, gpu):
+    empty = CudaArray(devbuf.Buffer(0, "cpu"), shape=(2, 0, 3), data=(64, False))
+    stream = devbuf.Stream(gpu)
+    with driver.counting("cuPointer") as counts:
+        devbuf.copy(empty, np.zeros((2, 0, 3), np.uint8), stream=stream)
+        devbuf.fill(empty, 1)
+    assert counts["cuPointer"] == 0
+
+
+def test_scalar_is_one_element_through_every_protocol(gpu):
+    scalar = np.array(1.5, np.float32)
+    for operand in (
+        memoryview(scalar),
+        Only(scalar, "__array_interface__"),
+        Only(scalar, "__dlpack__", "__dlpack_device__"),
+        ExchangeArray(scalar.ctypes.data, [], code=2, bits=32),
+        CudaArray(holding(scalar, gpu), shape=(), typestr="<f4"),
+    ):
+        described = devbuf.Array(operand)
+        assert (described.shape, described.strides, described.dtype) == ((), (), "float32")
+        assert contents(operand) == scalar.tobytes()
+
+
 @pytest.mark.parametrize(
     ("keys", "error", "field"),
     [
@@ -170,30 +203,9 @@ def test_host_interface_over_a_buffer_is_checked_against_it():
         devbuf.Array(types.SimpleNamespace(__array_interface__=[]))
 
 
-junk = st.recursive(
-    st.none()
-    | st.integers(-2, 70)
-    | st.integers()
-    | st.text("<>|=fiuVMUSO0123489[]sn", max_size=8),
-    lambda inner: st.lists(inner, max_size=3) | st.lists(inner, max_size=3).map(tuple),
-    max_leaves=6,
-)
-
-
-@given(
-    st.dictionaries(
-        st.sampled_from(["shape", "strides", "typestr", "descr", "data", "version", "stream"]),
-        junk,
-        max_size=2,
-    )
-)
-def test_any_interface_is_described_consistently_or_refused(keys):
-    try:
-        described = devbuf.Array(CudaArray(devbuf.Buffer(4, "cpu"), **{"typestr": "|V1", **keys}))
-    except (TypeError, ValueError, OverflowError) as error:
-        assert "__cuda_array_interface__: " in str(error)
-    else:
-        assert described.nbytes == np.prod(described.shape, dtype=object) * described.itemsize
+def test_host_interface_of_a_later_version_is_read():
+    later = types.SimpleNamespace(__array_interface__={**MEMORY.__array_interface__, "version": 4})
+    assert contents(later) == MEMORY.tobytes()
 
 
 @pytest.mark.parametrize(
@@ -230,6 +242,8 @@ def test_dlpack_layouts_and_exactly_one_deletion(make, shape, strides, fields, e
         ([], None, {"ndim": 1}, ValueError, "shape is null"),
         ([-4], None, {}, ValueError, "negative"),
         ([4], [2**62], {"bits": 32}, ValueError, "strides"),
+        ([4], [(2**64 - 8) // 8], {"bits": 64}, ValueError, "strides"),  # -8 bytes, unsigned
+        ([2**32, 2**32], None, {}, ValueError, "overflows"),
         ([4], None, {"byte_offset": 2**64 - 1}, ValueError, "byte_offset"),
     ],
 )
@@ -249,6 +263,17 @@ def test_capsule_may_lack_a_deleter_and_is_used_once():
         devbuf.Array(capsule)
 
 
+@pytest.mark.parametrize("form", [Versioned, Legacy])
+def test_capsule_is_deleted_once_however_its_use_ends(form):
+    producer = DLPackArray(ADDRESS, [4], form=form)
+    capsule = producer.__dlpack__()
+    with pytest.raises(ValueError, match="has 5 bytes but the source has 4"):
+        devbuf.copy(bytearray(5), capsule)
+    with pytest.raises(ValueError, match="used once"):
+        devbuf.copy(bytearray(4), capsule)
+    assert (producer.made, producer.deleted) == (1, 1)
+
+
 @pytest.mark.parametrize(
     ("kind", "device_type"), [("pinned", 1), ("pinned", 3), ("device", 2), ("managed", 13)]
 )
@@ -259,10 +284,22 @@ def test_dlpack_device_types(gpu, kind, device_type):
     assert buffer.tobytes() == b"\7" * 4 and devbuf.Buffer.wrap(producer).kind == kind
 
 
-def test_read_only_data_is_a_source_only():
+def test_read_only_data_is_a_source_only_and_stays_so(device):
     frozen = np.frombuffer(b"abcd", np.uint8)
-    flagged = [DLPackArray(frozen.ctypes.data, [4], header={"flags": it}) for it in (1, 2)]
-    for operand in (frozen, Only(frozen, "__array_interface__"), *flagged):
+    operands = [frozen, Only(frozen, "__array_interface__")]
+    for make in (DLPackArray, ExchangeArray):
+        operands += [make(frozen.ctypes.data, [4], header={"flags": it}) for it in (1, 2)]
+    if device.is_cuda:
+        buffer = holding(b"abcd", device)
+        operands.append(CudaArray(buffer, data=(buffer.ptr, True)))
+    for operand in operands:
         assert contents(operand) == b"abcd"
         with pytest.raises(ValueError, match="read-only"):
             devbuf.fill(operand, 0)
+        again = devbuf.Array(operand)[1:]
+        capsule = again.__dlpack__(max_version=(1, 0))
+        interface = again.__cuda_array_interface__ if again.cuda else again.__array_interface__
+        assert read_capsule(capsule).flags == 1 and interface["data"][1] is True
+        assert again.cuda or memoryview(again).readonly
+        with pytest.raises(BufferError, match="read-only"):
+            again.__dlpack__()

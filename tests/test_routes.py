@@ -157,6 +157,7 @@ def test_copy_blocks(device, route, data, dtype, count):
     assert all(it.agrees() for it in dsts + srcs)
 
 
+@pytest.mark.exhaustive
 def test_driver_calls_alone_give_the_same_bytes(gpu):
     selection = "cuda and (built or chunks or exactly or large_fill) and not alone"
     files = [__file__, ROOT / "tests/test_fill.py"]

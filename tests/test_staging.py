@@ -46,6 +46,26 @@ def test_source_is_done_with_although_the_stream_is_stalled(gpu, any_stream, kin
     assert buffer.tobytes() == noise(size)
 
 
+@pytest.mark.parametrize("size", [100, 48 * KIB])
+@pytest.mark.parametrize("count", [1, 8])
+def test_temporary_bytes_may_be_freed_and_reused_at_once(gpu, any_stream, size, count):
+    buffer = zeros(size * count, gpu)
+    with Gate(any_stream):
+        devbuf.gather(buffer, (noise(size, i) for i in range(count)), stream=any_stream)
+        successors = [bytes([i]) * size for i in range(50)]
+    assert buffer.tobytes() == b"".join(noise(size, i) for i in range(count))
+    del successors
+
+
+def test_long_run_of_large_uploads_keeps_staging_bounded(gpu):
+    data, buffer, stream = bytes(30 * MIB), devbuf.Buffer(30 * MIB, gpu), devbuf.Stream(gpu)
+    gpu.trim()
+    for _ in range(12):
+        buffer.copy_from(data, stream=stream)
+    assert 0 < gpu._report()["staging_bytes"] <= 112 * MIB
+    stream.synchronize()
+
+
 def test_mapping_can_be_closed_at_once(gpu):
     mapping, buffer, stream = mmap.mmap(-1, MIB), zeros(MIB, gpu), devbuf.Stream(gpu)
     mapping.write(noise(MIB))

@@ -1,3 +1,4 @@
+import asyncio
 import threading
 import types
 
@@ -91,8 +92,9 @@ def test_foreign_streams_in_every_spelling(gpu, foreign, spell):
     assert seen.tobytes() == b"\t" * 4
 
 
-@pytest.mark.parametrize("handle", [0, 1, 2])
-def test_default_streams_take_batches_on_any_thread(gpu, handle):
+@pytest.mark.parametrize("handle", [0, 1, 2, "created"])
+def test_default_and_created_streams_take_batches_on_any_thread(gpu, foreign, handle):
+    handle = foreign.handle if handle == "created" else handle
     data = noise(64)
     source, buffer = holding(data, gpu, "pinned"), zeros(64, gpu)
     stream = devbuf.Stream.wrap(handle)
@@ -183,3 +185,21 @@ def test_dropped_stream_is_destroyed(driver, gpu):
     with driver.counting("cuStreamDestroy") as counts:
         devbuf.Stream(gpu)
     assert counts["cuStreamDestroy"] >= 1
+
+
+@pytest.mark.parametrize("handle", [0, 2])
+@pytest.mark.parametrize("wait", ["synchronize", "record", "wait", "await"])
+def test_default_stream_without_a_device_is_waited_for_on_every_gpu(
+    driver, second_gpu, handle, wait
+):
+    stream, src = devbuf.Stream.wrap(handle), holding(b"data", second_gpu)
+    seen = memoryview(zeros(4, second_gpu, "pinned"))
+    devbuf.copy(seen, src, stream=stream)
+    if wait == "wait":
+        stream, earlier = devbuf.Stream(0), stream
+        stream.wait(earlier)
+    if wait == "await":
+        asyncio.run(asyncio.wait_for(stream, None))
+    else:
+        (stream.record() if wait == "record" else stream).synchronize()
+    assert seen == b"data"

@@ -3,6 +3,8 @@
 import concurrent.futures
 import contextlib
 import ctypes
+import os
+import random
 import signal
 import threading
 import weakref
@@ -10,8 +12,19 @@ import weakref
 import pytest
 
 import devbuf
-from support import KINDS, MIB, holding, is_exported, noise, zeros
-from support.driver import Gate, call, context, current_context, make
+from support import (
+    KIB,
+    KINDS,
+    MIB,
+    eventually,
+    holding,
+    is_exported,
+    noise,
+    output_of,
+    tuned,
+    zeros,
+)
+from support.driver import ForeignStream, Gate, call, context, current_context, make
 from support.producers import CudaArray
 
 
@@ -46,6 +59,98 @@ def test_callers_context_is_left_as_it_was(gpu, current):
     assert on_threads(1, work) == [True]
 
 
+@pytest.mark.parametrize("current", [contextlib.nullcontext, someone_elses_context])
+def test_objects_are_used_and_dropped_on_another_thread(gpu, current):
+    stream, data = devbuf.Stream(gpu), bytearray(MIB)
+    owned = [stream, stream.record(), devbuf.Buffer.pin(data)]
+    owned += [devbuf.Buffer(MIB, gpu, kind=kind) for kind in KINDS]
+    del stream
+
+    def work(_):
+        with current():
+            before = current_context()
+            for buffer in owned[3:]:
+                buffer.fill(7, stream=owned[0])
+                buffer.copy_to(owned[2], stream=owned[0])
+            del buffer
+            owned[0].synchronize()
+            owned.clear()
+            gpu.trim()
+            return current_context() == before
+
+    assert on_threads(1, work) == [True]
+    assert data == b"\7" * MIB and eventually(lambda: not is_exported(data))
+
+
+def test_another_gpus_context_is_neither_used_nor_lost(gpu, second_gpu):
+    buffer = zeros(MIB, gpu)
+    with context(1):
+        before = current_context()
+        for stream in (None, 0, 2):
+            buffer.copy_from(noise(MIB, stream or 0), stream=stream)
+            assert buffer.tobytes() == noise(MIB, stream or 0) and current_context() == before
+
+
+def test_per_thread_stream_is_the_calling_threads(gpu):
+    stream, stalled, free = devbuf.Stream.wrap(2, gpu), zeros(4, gpu), zeros(4, gpu)
+
+    def work(_):
+        free.fill(9, stream=stream)
+        stream.synchronize()
+        return stream.done
+
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        assert pool.submit(work, 0).result()  # the driver makes that thread's stream now
+        with Gate(ForeignStream(2)):
+            stalled.fill(7, stream=stream)
+            assert pool.submit(work, 0).result() and not stream.done
+    assert (stalled.tobytes(), free.tobytes()) == (b"\7" * 4, b"\t" * 4)
+
+
+def test_completions_need_no_gil_and_driver_calls_give_it_up(gpu):
+    code = """
+        import asyncio, ctypes, threading, devbuf
+        from support.driver import ForeignStream, context
+        streams = [devbuf.Stream() for _ in range(4)]
+        handles = [ctypes.c_void_p(it.handle) for it in streams]
+        buffer, source = devbuf.Buffer(1 << 20), devbuf.Buffer(1 << 20, kind="pinned")
+        over, called = threading.Event(), []
+
+        def wait_with_the_gil():
+            with context():
+                while not over.wait(0.0005):
+                    for handle in handles:
+                        assert ctypes.PyDLL("libcuda.so.1").cuStreamSynchronize(handle) == 0
+
+        async def write(stream):
+            for _ in range(100):
+                await devbuf.aio.Writer(buffer, stream=stream).write(source)
+
+        async def main():
+            await asyncio.gather(*map(write, streams))
+
+        thread = threading.Thread(target=wait_with_the_gil)
+        thread.start()
+        asyncio.run(main())
+        over.set()
+        thread.join()
+
+        # Another library's callback, which needs the GIL while devbuf is in the driver.
+        callback = ctypes.CFUNCTYPE(None)(lambda: called.append(1))
+        stream, host = streams[0], devbuf.Buffer(1 << 20, kind="pinned")
+        uses = [lambda: buffer.copy_to(bytearray(1 << 20), stream=stream), stream.synchronize,
+                lambda: host.copy_from(source, stream=stream), stream.device.trim,
+                lambda: devbuf.Buffer.pin(bytearray(4096)).close(),
+                lambda: [buffer[:4].fill(1, stream=stream) for _ in range(3000)]]
+        for use in uses:
+            ForeignStream(stream.handle).call("cuStreamAddCallback", after=(callback, None, 0))
+            use()
+        stream.synchronize()
+        print(len(called))
+    """
+    assert output_of(code) == "6"
+
+
 @pytest.mark.parametrize("streams", ["none", "shared", "one each"])
 def test_many_threads_on_one_buffer(device, streams):
     size = 300_000
@@ -65,24 +170,49 @@ def test_many_threads_on_one_buffer(device, streams):
     assert on_threads(16, work) == [True] * 16
 
 
-def test_close_races_with_use(device):
-    buffers, stream = [holding(b"\7" * 100_000, device) for _ in range(100)], devbuf.Stream(device)
+def test_sixteen_threads_race_closes_against_every_use(device):
+    size, streams = 48 * KIB, [None, devbuf.Stream(device), devbuf.Stream(device)]
+    assert streams[2].handle is not None
 
-    def work(i):
-        seen = set()
-        for buffer in buffers:
+    # A slot's Buffers only ever hold its own byte, so another shows that memory was reused early.
+    def make(slot):
+        return holding(bytes([slot]) * size, device, KINDS[slot % len(KINDS)])
+
+    slots = [make(slot) for slot in range(8)]
+    # Two users would race on the bytes, which is the caller's fault. Closing takes no turn.
+    turns = [threading.Lock() for _ in slots]
+    uses = [
+        lambda it, slot, stream: it.fill(slot, stream=stream),
+        lambda it, slot, stream: it.copy_from(bytes([slot]) * size, stream=stream),
+        lambda it, slot, stream: devbuf.gather(it, [bytes([slot]) * 9] * 9, stream=stream) and None,
+        lambda it, slot, stream: it.copy_to(bytearray(size), stream=stream),
+        lambda it, slot, stream: it.copy_to(stream=stream).tobytes(),
+        lambda it, slot, stream: it[100:].tobytes(),
+        lambda it, slot, stream: devbuf.Buffer.wrap(it.view("int64")).tobytes(),
+        lambda it, slot, stream: devbuf.Buffer.wrap(it.__dlpack__()).tobytes(),
+        lambda it, slot, stream: stream and stream.record().synchronize(),
+    ]
+
+    def work(seed):
+        choose, reads = random.Random(seed).choice, 0
+        for _ in range(100):
+            slot, stream = choose(range(len(slots))), choose(streams)
             try:
-                if i == 0:
-                    buffer.close()
-                    zeros(100_000, device)
-                else:
-                    buffer.fill(7, stream=stream)
-                    seen.update(buffer.tobytes()[::999])
+                if seed % 4 == 0:
+                    slots[slot].close(stream)
+                    slots[slot] = make(slot)
+                    continue
+                with turns[slot]:
+                    seen = choose(uses)(slots[slot], slot, stream)
+                if seen:
+                    assert seen.count(slot) == len(seen)
+                    reads += 1
             except ValueError as error:
                 assert "closed" in str(error)
-        return seen
+        return reads
 
-    assert set().union(*on_threads(4, work)) <= {7}
+    assert sum(on_threads(16, work)) > 0
+    assert [it.tobytes() for it in slots] == [bytes([slot]) * size for slot in range(8)]
 
 
 class Interrupt(Exception):
@@ -133,3 +263,27 @@ def test_signal_handler_cannot_deadlock_on_the_interrupted_stream(gpu):
     buffer, stream = zeros(64, gpu), devbuf.Stream(gpu)
     with Gate(stream), interrupted(lambda *_: stream.synchronize()):
         buffer.copy_to(bytearray(64), stream=stream)
+
+
+@pytest.mark.parametrize("direction", ["upload", "download"])
+def test_ctrl_c_ends_a_long_staged_copy_that_is_making_progress(gpu, direction):
+    size, stream = 256 * MIB, devbuf.Stream(gpu)
+    buffer, host = devbuf.Buffer(size, gpu), bytearray(size)
+    buffer.fill(7)
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    timer = threading.Timer(0.05, os.kill, [os.getpid(), signal.SIGINT])
+    try:
+        # One small chunk at a time makes it last for seconds.
+        with tuned(chunk_min=KIB, chunk_max=KIB, ring_bytes=KIB), pytest.raises(KeyboardInterrupt):
+            timer.start()
+            (buffer.copy_from if direction == "upload" else buffer.copy_to)(host, stream=stream)
+    finally:
+        timer.join()
+        signal.signal(signal.SIGINT, before)
+    with memoryview(host) as whole:
+        copied = whole[::KIB].tobytes()
+    stream.synchronize()
+    assert host[::KIB] == copied and (host[-1], buffer[-1:].tobytes()) == (0, b"\7")
+    assert not is_exported(host)
+    buffer[:MIB].copy_from(noise(MIB), stream=stream)
+    assert buffer[:MIB].tobytes() == noise(MIB)

@@ -45,6 +45,7 @@ struct execution {
   interrupter& stop;
   tally* routes = nullptr;
   bool captured = false;
+  bool warm = false;  // see request::warm
 
   void count(route taken, std::size_t bytes) const noexcept {
     if (routes) [[unlikely]]

@@ -66,11 +66,13 @@ void busy_streams::enlist(stream& busy) noexcept {
   {
     const std::scoped_lock guard(lock_);
     if (busy.enlisted_.exchange(true)) return;
-    busy.retain();
-    busy.next_busy_ = std::exchange(first_, &busy);
-    ++count_;
+    if (!std::exchange(busy.listed_, true)) {
+      busy.retain();
+      busy.next_busy_ = std::exchange(first_, &busy);
+      ++count_;
+    }
   }
-  reaper::wake();
+  if (!reaper::wake()) busy.enlisted_ = false;  // so that the stream's next call tries again
 }
 
 busy_streams::stream_list busy_streams::snapshot() {
@@ -105,6 +107,7 @@ void busy_streams::sweep() noexcept {
       link = &each.next_busy_;
     } else {
       *link = each.next_busy_;
+      each.listed_ = false;
       --count_;
       each.release();
     }
@@ -151,7 +154,7 @@ bool busy_streams::wait_for_orphan(int ordinal, interrupter& stop) {
 
 void busy_streams::forget() noexcept {
   for (stream* each = std::exchange(first_, nullptr); each; each = each->next_busy_) {
-    each->enlisted_ = false;
+    each->enlisted_ = each->listed_ = false;
   }
   count_ = 0;
 }

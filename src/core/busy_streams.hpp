@@ -42,10 +42,10 @@ class busy_streams {
   // In a forked child.
   static void forget() noexcept;
 
- private:
   using stream_list = small_vector<shared<stream>, 16>;
   static stream_list snapshot();
 
+ private:
   static constinit inline std::atomic<std::size_t> count_{0};
   static constinit inline spin_lock lock_;
   static constinit inline stream* first_ = nullptr;

@@ -1,6 +1,7 @@
 #include "core/checks.hpp"
 
 #include <algorithm>
+#include <numeric>
 #include <span>
 #include <vector>
 
@@ -36,21 +37,17 @@ ssize_array long_axes(const view& array, std::size_t first_axis) {
 }
 
 // The second place at which some index stands, or the end.
-std::size_t find_repeat(std::span<const std::ptrdiff_t> indices, std::ptrdiff_t largest) {
-  const std::size_t words = static_cast<std::size_t>(largest) / 64 + 1;
-  constexpr std::size_t stack_words = 512;
-  if (words <= std::max(stack_words, indices.size())) {
-    small_vector<std::uint64_t, stack_words> seen;
-    seen.resize(words);
-    for (std::size_t i = 0; i < indices.size(); ++i) {
-      std::uint64_t& word = seen[static_cast<std::size_t>(indices[i] / 64)];
-      const std::uint64_t bit = std::uint64_t{1} << (indices[i] % 64);
-      if (word & bit) return i;
-      word |= bit;
-    }
-    return indices.size();
+std::size_t find_repeat(std::span<const std::ptrdiff_t> indices, std::size_t largest) {
+  // Bytes, since setting bits would chain each store to the one before.
+  constexpr std::size_t stack_bytes = 4096;
+  if (largest < std::max(stack_bytes, 64 * indices.size())) {
+    small_vector<bool, stack_bytes> seen;
+    seen.resize(largest + 1);
+    bool* const marks = seen.data();
+    const auto again = [marks](std::ptrdiff_t index) { return std::exchange(marks[index], true); };
+    return static_cast<std::size_t>(std::ranges::find_if(indices, again) - indices.begin());
   }
-  // Few indices into a huge array: a bitmap would cost more than sorting.
+  // Few indices into a huge array: such a map would cost more than sorting.
   std::vector<std::pair<std::ptrdiff_t, std::size_t>> sorted(indices.size());
   for (std::size_t i = 0; i < indices.size(); ++i) sorted[i] = {indices[i], i};
   std::ranges::sort(sorted);
@@ -62,16 +59,19 @@ std::size_t find_repeat(std::span<const std::ptrdiff_t> indices, std::ptrdiff_t 
 std::ptrdiff_t check_indices(std::span<const std::ptrdiff_t> indices, const char* name,
                              bool unique) {
   if (indices.empty()) return -1;
-  const auto [smallest, largest] = std::ranges::minmax(indices);
-  if (smallest < 0) {
-    const auto at = std::ranges::find(indices, smallest) - indices.begin();
-    fail(failure::index, name, "[", at, "] is ", smallest, ", and an index cannot be negative");
+  // As unsigned, a negative one is larger than any other.
+  const std::size_t largest = std::transform_reduce(
+      indices.begin(), indices.end(), std::size_t{0},
+      [](std::size_t a, std::size_t b) { return std::max(a, b); }, std::identity());
+  if (const auto found = static_cast<std::ptrdiff_t>(largest); found < 0) {
+    const auto at = std::ranges::find(indices, found) - indices.begin();
+    fail(failure::index, name, "[", at, "] is ", found, ", and an index cannot be negative");
   }
   if (const std::size_t at = unique ? find_repeat(indices, largest) : indices.size();
       at != indices.size()) {
     fail(failure::value, name, "[", at, "] repeats the destination block ", indices[at]);
   }
-  return largest;
+  return static_cast<std::ptrdiff_t>(largest);
 }
 
 void check_in_range(std::span<const std::ptrdiff_t> indices, const char* name,
@@ -92,6 +92,16 @@ void check_piece_count(std::size_t count) {
   }
 }
 
+void check_dimension_count(std::size_t count, const char* what) {
+  if (count > most_dimensions) {
+    fail(failure::value, what, " has ", count, " dimensions, and the most is ", most_dimensions);
+  }
+}
+
+std::string piece_label(const char* list, std::size_t index) {
+  return list ? concat("piece ", index, " of ", list) : concat("piece ", index);
+}
+
 void check_awkward_destination(const view& dst) {
   if (dst.readonly) fail(failure::value, "the destination is read-only");
   if (overlaps_itself(dst)) {
@@ -105,6 +115,20 @@ void check_contiguous(const view& array, const char* role) {
     fail(failure::value, "the ", role, " must be C-contiguous, but has shape ",
          tuple_text(array.shape), " and strides ", tuple_text(array.strides));
   }
+}
+
+void check_within(const view& array, extent bounds, const char* whose) {
+  if (array.nbytes != 0 && !bounds.contains(array.span())) {
+    fail(failure::value, "shape ", tuple_text(array.shape), " with strides ",
+         tuple_text(array.strides), " reaches outside the ", whose, "'s ", bounds.size(), " bytes");
+  }
+}
+
+std::size_t check_position(std::ptrdiff_t position, std::size_t size) {
+  if (position < 0 || std::cmp_greater(position, size)) {
+    fail(failure::value, "position ", position, " is outside 0 to ", size);
+  }
+  return static_cast<std::size_t>(position);
 }
 
 std::size_t check_match(const view& dst, const view& src, std::size_t first_axis) {

@@ -61,5 +61,9 @@ inline constinit chore_list blocking;
 // Releases that need the GIL.
 inline constinit chore_list python;
 
+inline bool any_pending() noexcept {
+  return python.pending() || driver.pending() || blocking.pending();
+}
+
 }  // namespace chores
 }  // namespace devbuf

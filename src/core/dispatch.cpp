@@ -1,7 +1,6 @@
 #include "core/dispatch.hpp"
 
 #include "core/error.hpp"
-#include "core/tuning.hpp"
 
 namespace devbuf {
 namespace {
@@ -131,29 +130,6 @@ void order_without_stream(request& work, int ordinal, interrupter& stop) {
 
 }  // namespace
 
-shared<stream> stream_choice::resolve(int fallback) const {
-  if (known) return shared<stream>::share(known);
-  gpu_platform& gpus = back_ends.gpus();
-  const int home = ordinal != cpu_ordinal ? ordinal : fallback;
-  return gpus.stream_for(handle.value_or(legacy_handle),
-                         home != cpu_ordinal ? &gpus.at(home) : nullptr);
-}
-
-stream_handle check_handle(stream_handle handle) {
-  constexpr stream_handle first_page = 4096;
-  if (!is_default(handle) && handle < first_page) {
-    fail(failure::value, handle, " is not a stream handle: only 0, 1 and 2 are that small");
-  }
-  return handle;
-}
-
-void check_stream_reaches(const stream_choice& choice, int ordinal) {
-  if (ordinal != cpu_ordinal && choice.known && choice.known->home.ordinal == cpu_ordinal) {
-    fail(failure::value, "a cpu stream cannot move memory of ", device_label(ordinal),
-         "; use a Stream of that device");
-  }
-}
-
 void perform(request& work, const stream_choice& choice, interrupter& stop) {
   const survey found = locate_all(work, choice);
   if (choice.known) return choice.known->submit(work, stop);
@@ -191,7 +167,12 @@ bool order_export(const view& array, std::optional<stream_handle> producer, stre
   }
   bool waits = false;
   for (const dependency& each : earlier) {
-    if (!consumer || !each.point->on_device() || each.point->done() || consumer->capturing()) {
+    // All that comes to a stream that only devbuf knows keeps its order, jobs included.
+    if (consumer && !consumer->is_shared()) {
+      if (each.on.get() != consumer) consumer->wait(*each.point, stop);
+      waits = true;
+    } else if (!consumer || !each.point->on_device() || each.point->done() ||
+               consumer->capturing()) {
       each.wait(stop);
     } else {
       if (each.on.get() != consumer) consumer->follow(*each.point);

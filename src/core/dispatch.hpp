@@ -6,27 +6,9 @@
 #include "core/backend.hpp"
 #include "core/busy_streams.hpp"
 #include "core/request.hpp"
-#include "core/stream.hpp"
+#include "core/stream_choice.hpp"
 
 namespace devbuf {
-
-// A `stream=` argument. A handle is looked up late, since that calls the driver.
-struct stream_choice {
-  stream* known = nullptr;
-  std::optional<stream_handle> handle;
-  int ordinal = cpu_ordinal;  // of a default handle, where the caller or the stream object said
-
-  bool given() const noexcept { return known || handle; }
-
-  // `fallback` is the device of a default handle that names none.
-  shared<stream> resolve(int fallback = cpu_ordinal) const;
-};
-
-// Refuses the numbers that cannot be handles. The driver would crash on them.
-stream_handle check_handle(stream_handle handle);
-
-// Refuses a cpu stream for memory of that GPU. It calls no driver.
-void check_stream_reaches(const stream_choice& choice, int ordinal);
 
 // Without a stream, the request is finished on return.
 void perform(request& work, const stream_choice& choice, interrupter& stop);

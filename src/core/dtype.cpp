@@ -179,16 +179,23 @@ std::optional<dtype> parse_dtype(std::string_view text) {
   return parse_typestr(text);
 }
 
+dtype dtype_named(std::string_view text) {
+  if (const auto known = parse_dtype(text)) return *known;
+  fail(failure::type, "unknown dtype '", text, "'; use a name such as 'float32', or '<f4'");
+}
+
 void refuse_objects() {
   fail(failure::type, "an array of Python objects holds pointers, not data; convert it first");
 }
 
 void record_fields::add(std::size_t offset, const dtype& field, std::size_t count) noexcept {
   if (field.kind == opaque) return;  // padding
+  // A format leaves out the padding at the end of an inner record, and a descr does not.
+  const std::size_t size = field.kind == record ? 0 : field.itemsize;
   std::uint64_t mixed = 0;
   for (const std::size_t part :
-       {offset, count, field.itemsize, std::size_t{field.detail},
-        static_cast<std::size_t>(field.kind), static_cast<std::size_t>(field.swapped)}) {
+       {offset, count, size, std::size_t{field.detail}, static_cast<std::size_t>(field.kind),
+        static_cast<std::size_t>(field.swapped)}) {
     mixed = std::rotl((mixed ^ part) * 0x9E3779B97F4A7C15, 29);
   }
   hash_ += static_cast<std::uint32_t>(mixed ^ (mixed >> 32));

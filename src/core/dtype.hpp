@@ -82,6 +82,9 @@ std::optional<dtype> parse_typestr(std::string_view text);
 // A name or a type string.
 std::optional<dtype> parse_dtype(std::string_view text);
 
+// The same, or a TypeError.
+dtype dtype_named(std::string_view text);
+
 [[noreturn]] void refuse_objects();
 
 // Sums up a record's fields, so that one layout compares equal whichever protocol described it.

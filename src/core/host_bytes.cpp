@@ -1,7 +1,9 @@
 #include "core/host_bytes.hpp"
 
 #include <algorithm>
+#include <cstdlib>
 #include <cstring>
+#include <utility>
 
 #ifdef __x86_64__
 #include <immintrin.h>
@@ -10,15 +12,15 @@
 namespace devbuf {
 namespace {
 
+// How far ahead to prefetch, since the hardware stops at the end of each page.
+constexpr std::size_t lookahead = 2048;
+
 #ifdef __x86_64__
-constexpr std::size_t line = 64;
 
 // Writes whole cache lines; `dst` is aligned to one.
 [[gnu::target("avx2")]] void stream_lines(std::byte* dst, const std::byte* src,
                                           std::size_t size) noexcept {
-  // The hardware prefetcher stops at the end of each page.
-  constexpr std::size_t lookahead = 2048;
-  for (std::size_t i = 0; i < size; i += line) {
+  for (std::size_t i = 0; i < size; i += cache_line) {
     __builtin_prefetch(host_pointer(address_of(src) + i + lookahead), 0, 2);
     const auto* const from = reinterpret_cast<const __m256i*>(src + i);
     auto* const to = reinterpret_cast<__m256i*>(dst + i);
@@ -30,10 +32,10 @@ constexpr std::size_t line = 64;
 }
 
 bool try_streaming(std::byte* dst, const std::byte* src, std::size_t size) noexcept {
-  constexpr std::size_t shortest = 4 * line;
+  constexpr std::size_t shortest = 4 * cache_line;
   if (size < shortest || !__builtin_cpu_supports("avx2")) return false;
-  const std::size_t head = -address_of(dst) % line;
-  const std::size_t body = (size - head) / line * line;
+  const std::size_t head = -address_of(dst) % cache_line;
+  const std::size_t body = (size - head) / cache_line * cache_line;
   std::memcpy(dst, src, head);
   stream_lines(dst + head, src + head, body);
   std::memcpy(dst + head + body, src + head + body, size - head - body);
@@ -48,6 +50,19 @@ template <std::size_t Width>
 void copy_narrow_rows(const rows& part) noexcept {
   for_each_row(part, [](address dst, address src) {
     std::memcpy(host_pointer(dst), host_pointer(src), Width);
+  });
+}
+
+// The hardware prefetcher does not follow a source that has gaps between rows of a few lines.
+void copy_wide_rows(const rows& part, stores how) noexcept {
+  const bool gaps = std::cmp_greater(std::abs(part.src_pitch), part.width);
+  const std::size_t fetched = gaps ? std::min(part.width, lookahead) : 0;
+  const address ahead = (lookahead / part.width + 1) * static_cast<address>(part.src_pitch);
+  for_each_row(part, [&](address dst, address src) {
+    for (std::size_t i = 0; i < fetched; i += cache_line) {
+      __builtin_prefetch(host_pointer(src + ahead + i), 0, 2);
+    }
+    copy_bytes(dst, src, part.width, how);
   });
 }
 
@@ -67,9 +82,7 @@ void copy_walks(const walk& dst, const walk& src, std::size_t begin, std::size_t
       case 4: return copy_narrow_rows<4>(part);
       case 8: return copy_narrow_rows<8>(part);
       case 16: return copy_narrow_rows<16>(part);
-      default:
-        for_each_row(part,
-                     [&](address to, address from) { copy_bytes(to, from, part.width, how); });
+      default: return copy_wide_rows(part, how);
     }
   });
 }

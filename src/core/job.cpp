@@ -97,7 +97,12 @@ void job::move_bytes() {
   let_pageable_go();
   // Also after a failure, since later work must not overtake what did get queued.
   uninterrupted patiently;
-  if (borrowed) borrowed->get().synchronize(patiently);
+  try {
+    if (borrowed) borrowed->get().synchronize(patiently);
+  } catch (...) {
+    borrowed->get().block();
+    throw;
+  }
   if (problem) std::rethrow_exception(problem);
 }
 

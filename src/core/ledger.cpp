@@ -1,7 +1,5 @@
 #include "core/ledger.hpp"
 
-#include <algorithm>
-
 #include "core/error.hpp"
 
 namespace devbuf {

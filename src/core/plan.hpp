@@ -11,6 +11,8 @@
 
 namespace devbuf {
 
+enum class link : std::uint8_t { local, bus, bus_to_host };
+
 struct piece {
   address dst;
   address src;
@@ -87,6 +89,7 @@ struct plan {
   piece_list host;                    // done by the CPU
   small_vector<piece, 1> host_moves;  // the same, for pieces that overlap themselves
   fill_piece fill;
+  link bus_link = link::bus;
 
   std::unique_ptr<plan> first;  // saves overlapped sources, before anything else is done
   std::vector<plan> elsewhere;  // pieces that belong to other GPUs

@@ -212,7 +212,7 @@ void make_plan(request& work, plan& result, temporary_source& temporaries) {
 }
 
 bool worth_a_kernel(const piece_list& pieces, link over) noexcept {
-  std::size_t wanted = over == link::bus ? tuning.bus_kernel_pieces : tuning.local_kernel_pieces;
+  std::size_t wanted = over != link::local ? tuning.bus_kernel_pieces : tuning.local_kernel_pieces;
   return std::ranges::any_of(pieces.flat, [&](const piece& part) {
     return part.into_host || (suits_kernel(part, over) && wanted-- <= 1);
   });
@@ -225,14 +225,8 @@ bool suits_pitched(const strided_piece& part, link over) noexcept {
   };
   const bool same_rows =
       part.dst.contiguous() || part.src.contiguous() || part.dst.run == part.src.run;
-  return over == link::bus && !part.into_host && plain(part.dst) && plain(part.src) && same_rows &&
-         std::min(part.dst.run, part.src.run) >= tuning.pitched_row_min;
-}
-
-bool suits_direct_upload(const piece_list& uploads) noexcept {
-  if (uploads.flat.size() != 1 || !uploads.strided.empty()) return false;
-  const piece& only = uploads.flat[0];
-  return only.size <= tuning.direct_upload_max && !only.into_host && !only.unsure;
+  return over != link::local && !part.into_host && plain(part.dst) && plain(part.src) &&
+         same_rows && std::min(part.dst.run, part.src.run) >= tuning.pitched_row_min;
 }
 
 }  // namespace devbuf

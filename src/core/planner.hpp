@@ -26,12 +26,10 @@ inline constexpr std::size_t most_layers_per_piece = 4096;
 // The request's regions must have been located. Temporaries are added to it.
 void make_plan(request& work, plan& result, temporary_source& temporaries);
 
-enum class link : std::uint8_t { local, bus };
-
 // A launch costs as much as a few driver calls, and from some size on the copy engines win.
 inline bool suits_kernel(const piece& part, link over) noexcept {
   return part.into_host ||
-         part.size < (over == link::bus ? tuning.bus_direct_min : tuning.local_direct_min);
+         part.size < (over != link::local ? tuning.bus_direct_min : tuning.local_direct_min);
 }
 bool worth_a_kernel(const piece_list& pieces, link over) noexcept;
 
@@ -39,6 +37,12 @@ bool worth_a_kernel(const piece_list& pieces, link over) noexcept;
 bool suits_pitched(const strided_piece& part, link over) noexcept;
 
 // Whether the uploads are so small that the driver should take them straight from pageable memory.
-bool suits_direct_upload(const piece_list& uploads) noexcept;
+inline bool suits_direct_upload(const piece& only) noexcept {
+  return only.size <= tuning.direct_upload_max && !only.into_host && !only.unsure;
+}
+inline bool suits_direct_upload(const piece_list& uploads) noexcept {
+  return uploads.flat.size() == 1 && uploads.strided.empty() &&
+         suits_direct_upload(uploads.flat[0]);
+}
 
 }  // namespace devbuf

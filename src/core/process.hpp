@@ -2,8 +2,11 @@
 #pragma once
 
 #include <atomic>
-#include <memory>
+#include <cstddef>
+#include <mutex>
+#include <new>
 #include <thread>
+#include <type_traits>
 
 #include "core/owner.hpp"
 
@@ -18,23 +21,6 @@ inline unsigned this_generation() noexcept {
 
 // Set at interpreter exit: background work ends, and no more is started.
 inline std::atomic<bool> process_exiting{false};
-
-// The process's one T. It is never destroyed, so nothing runs at exit, and a forked child gets a
-// new one, because the threads that used the parent's are gone.
-template <class T>
-T& per_process() {
-  struct instance {
-    unsigned generation = this_generation();
-    T value;
-  };
-  static constinit std::atomic<instance*> current{nullptr};
-  instance* seen = current.load(std::memory_order_acquire);
-  if (!seen || seen->generation != this_generation()) [[unlikely]] {
-    auto fresh = std::make_unique<instance>();
-    if (current.compare_exchange_strong(seen, fresh.get())) seen = fresh.release();
-  }
-  return seen->value;
-}
 
 inline void relax_cpu() noexcept {
 #ifdef __x86_64__
@@ -62,5 +48,22 @@ class spin_lock : immovable {
   static constexpr unsigned spins = 128;
   std::atomic<unsigned> holder_{0};
 };
+
+// The process's one T. It is never destroyed, so nothing runs at exit, and a forked child makes a
+// new one over it, because the threads that used the parent's are gone. It takes no heap memory,
+// since clean-up that cannot fail may be the first to ask for it.
+template <class T>
+T& per_process() noexcept {
+  static_assert(std::is_nothrow_default_constructible_v<T>);
+  alignas(T) static constinit std::byte storage[sizeof(T)]{};
+  static constinit std::atomic<unsigned> made_in{0};
+  static constinit spin_lock making;
+  if (made_in.load(std::memory_order_acquire) != this_generation()) [[unlikely]] {
+    const std::scoped_lock guard(making);
+    if (made_in != this_generation()) new (storage) T();
+    made_in = this_generation();
+  }
+  return *std::launder(reinterpret_cast<T*>(storage));
+}
 
 }  // namespace devbuf

@@ -23,10 +23,7 @@ struct state {
   std::atomic<bool> unblocking{false};  // the thread for chores::blocking is running
 };
 
-bool anything_left() noexcept {
-  return busy_streams::any() || chores::driver.pending() || chores::blocking.pending() ||
-         chores::python.pending();
-}
+bool anything_left() noexcept { return busy_streams::any() || chores::any_pending(); }
 
 void serve(state& self) {
   constexpr auto tick = 100ms;
@@ -47,16 +44,17 @@ void serve(state& self) {
 
 }  // namespace
 
-void wake() noexcept {
+bool wake() noexcept {
+  state& self = per_process<state>();
+  const std::scoped_lock guard(self.mutex);
+  if (process_exiting) return true;
+  if (!std::exchange(self.wanted, true)) self.changed.notify_one();
   try {
-    state& self = per_process<state>();
-    const std::scoped_lock guard(self.mutex);
-    if (process_exiting) return;
-    if (!std::exchange(self.wanted, true)) self.changed.notify_one();
     if (!self.thread.joinable()) self.thread = std::thread(serve, std::ref(self));
   } catch (const std::exception&) {
-    return;  // waits still release holds, and the next wake tries again
+    return false;  // waits still release holds
   }
+  return true;
 }
 
 void start_blocking_chores() noexcept {

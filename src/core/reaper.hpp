@@ -7,8 +7,8 @@ namespace devbuf::reaper {
 inline void (*run_python_chores)() = nullptr;
 
 // There is something to look after. Starts the thread on first need, and keeps it ticking until
-// nothing is left.
-void wake() noexcept;
+// nothing is left. False if the system refused the thread; the next call tries again.
+bool wake() noexcept;
 
 // Gets chores::blocking done soon, on a thread of their own, since they can take any time.
 void start_blocking_chores() noexcept;

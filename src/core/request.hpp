@@ -94,6 +94,7 @@ class request {
   ssize_array dst_index;  // blocks
   ssize_array src_index;
 
+  bool warm = false;  // its sources were just written, and are in the calling thread's cache
   // Known once the regions have been located.
   bool reads_pageable = false;
   bool writes_pageable = false;
@@ -108,10 +109,9 @@ class request {
     owner*& previous = last_keep_[static_cast<std::size_t>(side)];
     const bool follows = keep == previous && keep && one_allocation;
     if (!follows) previous = one_allocation ? keep : nullptr;
-    return regions(side).emplace_back(
-        array.c_contiguous ? extent{array.data, array.data + array.nbytes} : array.span(),
-        follows ? shared<owner>() : shared<owner>::share(keep), 0U,
-        site{array.ordinal, array.where, follows, array.immutable});
+    return regions(side).emplace_back(array.span(),
+                                      follows ? shared<owner>() : shared<owner>::share(keep), 0U,
+                                      site{array.ordinal, array.where, follows, array.immutable});
   }
 
   // In a request for blocks, the first axis counts them, and comes last in the walk.

@@ -93,6 +93,7 @@ class router {
     plan& target = plan_for(on_gpu(dst.where) ? dst : src);
     if (dst.where == place::pageable) return target.downloads;
     if (src.where == place::pageable) return target.uploads;
+    if (dst.where == place::pinned && on_gpu(src.where)) target.bus_link = link::bus_to_host;
     return on_gpu(dst.where) && on_gpu(src.where) ? target.local : target.bus;
   }
 

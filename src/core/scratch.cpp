@@ -48,7 +48,9 @@ void* take(std::size_t count, std::size_t item_size) {
       return std::exchange(first, first->next);
     }
   }
-  return ::operator new(size);
+  void* const block = ::operator new(size);
+  if (size > largest_kept && prefer_huge_pages) prefer_huge_pages(block, size);
+  return block;
 }
 
 void give_back(void* block, std::size_t size) noexcept {

@@ -1,6 +1,6 @@
 #include "core/single.hpp"
 
-#include "core/tuning.hpp"
+#include "core/planner.hpp"
 
 namespace devbuf {
 namespace {
@@ -20,11 +20,11 @@ template <class Attempt>
 }
 
 // Small and plainly pageable, so that the driver reads it during the call.
-bool suits_direct_upload(const view& dst, const view& src) {
-  if (!on_gpu(dst.where) || !src.c_contiguous || src.nbytes > tuning.direct_upload_max ||
-      (src.where != place::some_host && src.where != place::pageable)) {
-    return false;
-  }
+bool can_upload_directly(const view& dst, const view& src) {
+  piece only{dst.data, src.data, src.nbytes};
+  only.into_host = !on_gpu(dst.where);
+  const bool maybe_pageable = src.where == place::some_host || src.where == place::pageable;
+  if (!src.c_contiguous || !maybe_pageable || !suits_direct_upload(only)) return false;
   const site found = back_ends.gpus().locate(src.span()).at;
   return found.where == place::pageable && !found.unsure;
 }
@@ -58,9 +58,9 @@ void perform_copy(operand& dst, operand& src, const stream_choice& choice, inter
     if (!within_reach(to, on)) return false;
     const step call{to.data, to.nbytes, to.where, from.data, nullptr};
     if (!within_reach(from, on)) {
-      return !src.producer && suits_direct_upload(to, from) && on.try_step(call, dst, nullptr);
+      return !src.producer && can_upload_directly(to, from) && on.try_step(call, dst, nullptr);
     }
-    const bool overlap = to.data < from.data + to.nbytes && from.data < to.data + to.nbytes;
+    const bool overlap = to.span().overlaps(from.span());
     return !overlap && (on_gpu(to.where) || on_gpu(from.where)) && on.try_step(call, dst, &src);
   });
   if (!done) perform_planned(dst, &src, nullptr, choice, stop);

@@ -18,8 +18,11 @@ class small_vector {
 
   // Not defaulted: value-initialisation would then clear the inline storage.
   small_vector() noexcept {}  // NOLINT(modernize-use-equals-default)
-  small_vector(std::initializer_list<T> items) { assign(items.begin(), items.end()); }
-  small_vector(const small_vector& other) { assign(other.begin(), other.end()); }
+  // These delegate, so that the destructor runs if copying an element throws.
+  small_vector(std::initializer_list<T> items) : small_vector() {
+    assign(items.begin(), items.end());
+  }
+  small_vector(const small_vector& other) : small_vector() { assign(other.begin(), other.end()); }
   small_vector(small_vector&& other) noexcept { take(other); }
   ~small_vector() { destroy(); }
 
@@ -80,6 +83,11 @@ class small_vector {
   void assign(const Item* first, const Item* last) {
     clear();
     reserve(static_cast<std::size_t>(last - first));
+    // A call to memcpy would cost more than the few items of a shape.
+    if (std::cmp_greater(last - first, Inline)) {
+      size_ = static_cast<std::size_t>(std::uninitialized_copy(first, last, data_) - data_);
+      return;
+    }
     for (; first != last; ++first) emplace_back(*first);
   }
 

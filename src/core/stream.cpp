@@ -103,7 +103,7 @@ void stream::run(request& work, interrupter& stop, manner way) {
   allocated_temporaries temporaries(stop);
   make_plan(work, pieces, temporaries);
   const auto routes = tracing ? std::make_unique<tally>() : nullptr;
-  const execution how{stop, routes.get(), captured};
+  const execution how{stop, routes.get(), captured, work.warm};
 
   if (captured) [[unlikely]] {
     check_capturable(pieces);

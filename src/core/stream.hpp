@@ -101,6 +101,7 @@ class stream : public owner {
   // For GPU streams alone.
   virtual void queue_step(const step& /*call*/) {}
   virtual bool try_follow(stream_handle /*producer*/) { return false; }
+  // NOLINTNEXTLINE(performance-unnecessary-value-param): the override keeps them.
   virtual void keep_in_graph(std::vector<shared<owner>> /*owners*/) {}
   virtual void on_given_out() {}
 
@@ -144,6 +145,7 @@ class stream : public owner {
   spin_lock problem_lock_;
   std::exception_ptr problem_;
   stream* next_busy_ = nullptr;
+  bool listed_ = false;  // among the busy streams; `enlisted_` adds that the reaper knows
 };
 
 }  // namespace devbuf

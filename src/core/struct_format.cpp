@@ -1,6 +1,7 @@
 #include "core/struct_format.hpp"
 
 #include <algorithm>
+#include <cstring>
 #include <optional>
 
 namespace devbuf {
@@ -32,6 +33,7 @@ constexpr dtype type_of(char code, bool native) {
     case 'g': return sized(real, sizeof(long double));
     case 'F': return sized(complex, 8);
     case 'D': return sized(complex, 16);
+    case 'G': return sized(complex, 2 * sizeof(long double));
     case 'c': case 's': return sized(bytes, 1);
     case 'u': case 'w': return sized(text, 4);
     case 'x': return sized(opaque, 1);
@@ -45,19 +47,21 @@ class format_reader {
   format_reader(const char* format, bool aligned) : at_(format), aligned_(aligned) {}
 
   // Reads fields up to the end of the text or of the record. One bare field is its own type.
-  std::optional<dtype> read_fields(int depth) {
+  // NumPy judges alignment from the start of the whole item, which is `start` bytes back.
+  std::optional<dtype> read_fields(int depth, std::size_t start = 0) {
     record_fields fields;
     std::size_t offset = 0;
     std::optional<dtype> only;
     for (bool first = true; *at_ != '\0' && *at_ != '}'; first = false) {
       std::size_t count = read_prefix();
-      const std::optional<dtype> field = read_type(count, depth);
+      const std::optional<dtype> field = read_type(count, depth, start + offset);
       if (!field) return {};
-      offset += -offset % alignment(*field);
+      offset += -(start + offset) % alignment(*field);
       fields.add(offset, *field, count);
       offset += count * field->itemsize;
       only = first && count == 1 && depth == 0 ? field : std::nullopt;
       skip_name();
+      while (at_space()) ++at_;
     }
     return only ? only : fields.finish(offset);
   }
@@ -66,6 +70,8 @@ class format_reader {
   static constexpr int deepest = 32;
 
   bool at_digit() const { return *at_ >= '0' && *at_ <= '9'; }
+
+  bool at_space() const { return *at_ == ' ' || (*at_ >= '\t' && *at_ <= '\r'); }
 
   std::size_t read_number() {
     std::size_t value = 0;
@@ -82,7 +88,7 @@ class format_reader {
       } else if (*at_ == '(' || *at_ == ',') {
         ++at_;
         count *= read_number();
-      } else if (*at_ == ')' || *at_ == ' ') {
+      } else if (*at_ == ')' || at_space()) {
         ++at_;
       } else {
         return count;
@@ -90,12 +96,12 @@ class format_reader {
     }
   }
 
-  std::optional<dtype> read_type(std::size_t& count, int depth) {
+  std::optional<dtype> read_type(std::size_t& count, int depth, std::size_t start) {
     const std::size_t repeat = at_digit() ? read_number() : 1;
     if (at_[0] == 'T' && at_[1] == '{') {
       at_ += 2;
       count *= repeat;
-      const auto inner = depth < deepest ? read_fields(depth + 1) : std::nullopt;
+      const auto inner = depth < deepest ? read_fields(depth + 1, start) : std::nullopt;
       if (!inner || *at_ != '}') return {};
       ++at_;
       return inner;
@@ -103,7 +109,7 @@ class format_reader {
     const bool pair = *at_ == 'Z';
     if (pair) ++at_;
     dtype type = type_of(*at_, order_ == '@' || order_ == '^');
-    if (type.itemsize == 0) return {};
+    if (type.itemsize == 0 || (pair && type.kind != real)) return {};
     ++at_;
     if (pair) type = {.itemsize = 2 * type.itemsize, .kind = complex};
     type.swapped = (order_ == '>' || order_ == '!') && type.itemsize > 1;
@@ -150,12 +156,12 @@ dtype parse_struct_format(const char* format, std::size_t itemsize) {
     if (type.itemsize == itemsize && itemsize != 0) return format[0] == 'c' ? dtype{} : type;
   }
   if (holds_objects(format)) refuse_objects();
-  if (std::string_view(format) == "<c" && itemsize == 1) return {};
   const dtype unknown{.itemsize = itemsize, .kind = opaque};
   dtype type = format_reader(format, true).read_fields(0).value_or(unknown);
   // NumPy's scalars claim native alignment for packed records too.
   if (type.itemsize > itemsize)
     type = format_reader(format, false).read_fields(0).value_or(unknown);
+  if (type.kind == bytes && type.itemsize == 1 && !std::strchr(format, 's')) type = {};  // a "c"
   // A record's format may leave out the padding at its end.
   if (type.kind == record) type.itemsize = itemsize;
   return type.itemsize == itemsize ? type : unknown;

@@ -9,52 +9,60 @@ namespace devbuf {
 inline constexpr std::size_t kib = 1024;
 inline constexpr std::size_t mib = 1024 * kib;
 
-#define DEVBUF_THRESHOLDS(X)                                                            \
-  /* The driver takes a pageable source this small as fast as staging does. */          \
-  X(direct_upload_max, 32 * kib)                                                        \
-  /* From here a piece goes to the copy engine, which uses no SM. */                    \
-  X(bus_direct_min, 4 * mib)                                                            \
-  /* The same within the GPU. */                                                        \
-  X(local_direct_min, 8 * mib)                                                          \
-  /* A launch costs a little more than two copies over the bus, */                      \
-  X(bus_kernel_pieces, 3)                                                               \
-  /* and about as much as one within the GPU. */                                        \
-  X(local_kernel_pieces, 2)                                                             \
-  /* Rows this long move at line rate in one 2D copy. */                                \
-  X(pitched_row_min, 16 * kib)                                                          \
-  /* Blocks of 1024 threads. Two fill the bus; four leave room for odd alignments. */   \
-  X(bus_blocks, 4)                                                                      \
-  /* The most that one warp moves before it takes the next tile. */                     \
-  X(bus_tile, 16 * kib)                                                                 \
-  X(local_tile, 32 * kib)                                                               \
-  /* Reaches the memset's rate. */                                                      \
-  X(fill_blocks_per_sm, 64)                                                             \
-  /* Shorter chunks lose more to driver calls than they gain in overlap. */             \
-  X(chunk_min, 256 * kib)                                                               \
-  /* One segment of the staging arena. */                                               \
-  X(chunk_max, 4 * mib)                                                                 \
-  X(chunks_wanted, 8)                                                                   \
-  /* A stream's whole share; a 16 MiB ring is 10 to 35% slower. */                      \
-  X(ring_bytes, 28 * mib)                                                               \
-  /* What one thread copies at a time; 64 KiB is 20% slower at 1 MiB. */                \
-  X(grain_min, 16 * kib)                                                                \
-  X(grain_max, 256 * kib)                                                               \
-  /* Below this, waking a worker costs what it saves. */                                \
-  X(threaded_min, 128 * kib)                                                            \
-  /* Lowered only by the sweep. */                                                      \
-  X(helpers_max, 255)                                                                   \
-  /* Streaming stores into the ring gain 25 to 90% from here, */                        \
-  X(streaming_up_min, 128 * kib)                                                        \
-  /* but lose 20% at 1 GiB, where memory bandwidth is the limit. */                     \
-  X(streaming_up_max, 128 * mib)                                                        \
-  /* They gain 10% once the destination outgrows the cache. */                          \
-  X(streaming_down_min, 32 * mib)                                                       \
-  X(streaming_host_min, 16 * mib)                                                       \
-  /* About a microsecond of host copying, done with the GIL held. */                    \
-  X(gil_bytes_max, 32 * kib)                                                            \
-  /* Tens of microseconds of packing, done on the event loop. */                        \
-  X(loop_bytes_max, 256 * kib)                                                          \
-  /* Awaited calls on a stream before the next become jobs; the driver blocks at 56. */ \
+#define DEVBUF_THRESHOLDS(X)                                                              \
+  /* The driver takes a pageable source this small as fast as staging does. */            \
+  X(direct_upload_max, 32 * kib)                                                          \
+  /* From here a piece goes to the copy engine, which uses no SM. */                      \
+  X(bus_direct_min, 4 * mib)                                                              \
+  /* The same within the GPU. */                                                          \
+  X(local_direct_min, 8 * mib)                                                            \
+  /* A launch costs a little more than two copies over the bus, */                        \
+  X(bus_kernel_pieces, 3)                                                                 \
+  /* and about as much as one within the GPU. */                                          \
+  X(local_kernel_pieces, 2)                                                               \
+  /* Rows this long move at line rate in one 2D copy. */                                  \
+  X(pitched_row_min, 16 * kib)                                                            \
+  /* Blocks of 1024 threads. Two fill the bus; four leave room for odd alignments. */     \
+  X(bus_blocks, 4)                                                                        \
+  /* More threads gain little on the way to the host, but their stores then back up */    \
+  /* inside the GPU, and a matmul beside them takes 40% longer, not 10%. */               \
+  X(to_host_threads, 512)                                                                 \
+  /* Shorter pieces, or fewer, keep all the threads. Neither bound is measured. */        \
+  X(to_host_piece_min, 4 * kib)                                                           \
+  X(to_host_bytes_min, 8 * mib)                                                           \
+  /* The most that one warp moves before it takes the next tile. */                       \
+  X(bus_tile, 16 * kib)                                                                   \
+  X(local_tile, 32 * kib)                                                                 \
+  /* Reaches the memset's rate. */                                                        \
+  X(fill_blocks_per_sm, 64)                                                               \
+  /* Shorter chunks lose more to driver calls than they gain in overlap. */               \
+  X(chunk_min, 256 * kib)                                                                 \
+  /* One segment of the staging arena. */                                                 \
+  X(chunk_max, 4 * mib)                                                                   \
+  X(chunks_wanted, 8)                                                                     \
+  /* A stream's whole share; a 16 MiB ring is 10 to 35% slower. */                        \
+  X(ring_bytes, 28 * mib)                                                                 \
+  /* What one thread copies at a time; 64 KiB is 20% slower at 1 MiB. */                  \
+  X(grain_min, 16 * kib)                                                                  \
+  X(grain_max, 256 * kib)                                                                 \
+  /* Below this, waking a worker costs what it saves. */                                  \
+  X(threaded_min, 128 * kib)                                                              \
+  /* Streaming stores into the ring gain 25 to 90% from here, */                          \
+  X(streaming_up_min, 128 * kib)                                                          \
+  /* but lose 20% at 1 GiB, where memory bandwidth is the limit. */                       \
+  X(streaming_up_max, 128 * mib)                                                          \
+  /* They gain 10% once the destination outgrows the cache. */                            \
+  X(streaming_down_min, 32 * mib)                                                         \
+  X(streaming_host_min, 16 * mib)                                                         \
+  /* About a microsecond of host copying, done with the GIL held. */                      \
+  X(gil_bytes_max, 32 * kib)                                                              \
+  /* Planning a piece costs as much as copying this much, so shorter bytes are joined, */ \
+  X(joined_piece_max, 1 * kib)                                                            \
+  /* with the GIL held, and while they stay in the cache. */                              \
+  X(joined_bytes_max, 512 * kib)                                                          \
+  /* Tens of microseconds of packing, done on the event loop. */                          \
+  X(loop_bytes_max, 256 * kib)                                                            \
+  /* Awaited calls on a stream before the next become jobs; the driver blocks at 56. */   \
   X(loop_backlog_max, 8)
 
 struct thresholds {

@@ -69,8 +69,7 @@ void view::measure() {
   check_reach(*this);
 }
 
-extent view::span() const noexcept {
-  if (c_contiguous) return {data, data + nbytes};
+extent view::strided_span() const noexcept {
   extent covered{data, data + type.itemsize};
   for (std::size_t i = 0; i < shape.size(); ++i) {
     const std::ptrdiff_t reach = (shape[i] - 1) * strides[i];

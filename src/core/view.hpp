@@ -33,6 +33,7 @@ constexpr bool on_gpu(place where) noexcept {
 }
 
 inline constexpr int cpu_ordinal = -1;
+inline constexpr std::size_t cache_line = 64;
 inline constexpr std::size_t most_dimensions = 64;
 
 // Addresses from `low` up to, but not including, `high`.
@@ -76,6 +77,15 @@ struct view {
     shape[0] = static_cast<std::ptrdiff_t>(size);
   }
 
+  // The same for some of the bytes of a C-contiguous array.
+  void set_part(const view& whole, std::size_t offset, std::size_t size) {
+    set_bytes(whole.data + offset, size);
+    where = whole.where;
+    ordinal = whole.ordinal;
+    readonly = whole.readonly;
+    immutable = whole.immutable;
+  }
+
   // Cheaper than assigning a new one.
   void reset() noexcept {
     std::destroy_at(this);
@@ -87,7 +97,10 @@ struct view {
   void measure();
 
   // Every address that an element covers.
-  extent span() const noexcept;
+  extent span() const noexcept {
+    return c_contiguous ? extent{data, data + nbytes} : strided_span();
+  }
+  extent strided_span() const noexcept;
 };
 
 // As Python prints a tuple.

@@ -5,7 +5,6 @@
 #include <chrono>
 #include <condition_variable>
 #include <mutex>
-#include <system_error>
 #include <thread>
 
 #include "core/error.hpp"
@@ -29,7 +28,7 @@ class worker_pool : immovable {
       const std::scoped_lock guard(sleep_mutex_);
       try {
         for (; started_ < wanted; ++started_) std::thread([this] { serve(); }).detach();
-      } catch (const std::system_error&) {
+      } catch (const std::exception&) {
         return started_;
       }
     }
@@ -143,7 +142,7 @@ class worker_pool : immovable {
 };
 
 namespace {
-worker_pool& pool() { return per_process<worker_pool>(); }
+worker_pool& pool() noexcept { return per_process<worker_pool>(); }
 }  // namespace
 
 void crew::enlist(std::size_t helpers) {
@@ -186,9 +185,7 @@ std::size_t grain_for(std::size_t bytes) {
 }
 
 std::size_t helpers_for(std::size_t bytes) {
-  return bytes < tuning.threaded_min
-             ? 0
-             : std::min({threads() - 1, bytes / tuning.grain_min, tuning.helpers_max});
+  return bytes < tuning.threaded_min ? 0 : std::min(threads() - 1, bytes / tuning.grain_min);
 }
 
 void start() {

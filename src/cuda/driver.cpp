@@ -1,7 +1,9 @@
 #include "cuda/driver.hpp"
 
 #include <dlfcn.h>
+#include <link.h>
 
+#include <atomic>
 #include <string_view>
 
 namespace devbuf::cuda {
@@ -16,6 +18,17 @@ Pointer find_symbol(void* library, const char* name) {
   void* const symbol = dlsym(library, name);
   if (!symbol) throw driver_error(CUDA_ERROR_NOT_FOUND, concat("looking up ", name));
   return reinterpret_cast<Pointer>(symbol);
+}
+
+unsigned long long libraries_loaded() noexcept {
+  unsigned long long count = 0;
+  dl_iterate_phdr(
+      [](dl_phdr_info* first, std::size_t /*size*/, void* out) {
+        *static_cast<unsigned long long*>(out) = first->dlpi_adds;
+        return 1;
+      },
+      &count);
+  return count;
 }
 
 void check_version(void* library) {
@@ -70,8 +83,15 @@ bool load_driver(error& why_not) {
 }
 
 bool driver_in_use() {
+  // Searching takes tens of microseconds, and finds nothing new until some library is loaded.
+  static constinit std::atomic<unsigned long long> absent_at{0};
+  const unsigned long long loads = libraries_loaded();
+  if (loads == absent_at) return false;
   void* const library = dlopen(library_name, RTLD_NOW | RTLD_NOLOAD);
-  if (!library) return false;
+  if (!library) {
+    absent_at = loads;
+    return false;
+  }
   const auto count =
       reinterpret_cast<PFN_cuDeviceGetCount_v2000>(dlsym(library, "cuDeviceGetCount"));
   int devices = 0;

@@ -82,10 +82,12 @@ struct driver_function {
 
 struct driver_table {
   int version = 0;
+// NOLINTBEGIN(bugprone-macro-parentheses): `field` is the name being declared.
 #define DEVBUF_FIELD(field, symbol, at) \
   driver_function<PFN_##symbol##_v##at> field{nullptr, #symbol};
   DEVBUF_DRIVER(DEVBUF_FIELD)
 #undef DEVBUF_FIELD
+  // NOLINTEND(bugprone-macro-parentheses)
 };
 
 // Usable once load_driver() has returned true.

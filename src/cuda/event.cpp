@@ -35,7 +35,14 @@ void gpu_event::notify(shared<listener> whom) {
   const shared<lane> borrowed = device_.lend_lane();
   auto forward = shared<relay>::make(borrowed, std::move(whom));
   borrowed->get().follow(*this);
-  borrowed->get().call_back(std::move(forward));
+  try {
+    borrowed->get().call_back(std::move(forward));
+  } catch (...) {
+    // The lane is behind the event already, so it stays out of use until that is over.
+    shared<owner> until_done = borrowed;
+    borrowed->get().keep({&until_done, 1}, false);
+    throw;
+  }
 }
 
 double gpu_event::seconds_until(event& later) {

@@ -24,7 +24,7 @@ bool execute_plan(gpu_stream& stream, const plan& work, const execution& how) {
     return true;
   }
   queue(work.local, link::local);
-  queue(work.bus, link::bus);
+  queue(work.bus, work.bus_link);
   if (suits_direct_upload(work.uploads)) {
     const piece& only = work.uploads.flat[0];
     queue_memcpy(on, only.dst, only.src, only.size);

@@ -73,7 +73,7 @@ void gpu::trim() {
   back_ends.gpus();
   if (!resources_) return;
   gpu_resources& own = open();
-  busy_streams::collect();
+  busy_streams::sweep();
   chores::driver.run();
   for (allocator* each : {&own.device_memory, &own.pinned_memory, &own.managed_memory}) {
     each->evict_all();

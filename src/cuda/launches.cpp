@@ -19,20 +19,27 @@ constexpr std::size_t shortest_tile = 2 * kib;  // one round of four loads by a 
 
 constexpr std::size_t divide_up(std::size_t a, std::size_t b) { return (a + b - 1) / b; }
 
+std::size_t widest_block(link over, std::size_t bytes, std::size_t pieces) noexcept {
+  if (over == link::local) return local_threads;
+  const bool could_jam = over == link::bus_to_host && bytes >= tuning.to_host_bytes_min &&
+                         bytes / pieces >= tuning.to_host_piece_min;
+  return could_jam ? tuning.to_host_threads : kernels::most_threads;
+}
+
 // How the threads of one launch share its bytes.
 class division {
  public:
   division(const target& on, link over, std::size_t bytes, std::size_t pieces) noexcept
-      : bus_(over == link::bus),
-        most_blocks_(bus_ ? tuning.bus_blocks : 32 * std::size_t{on.gpu.ctx.multiprocessors}) {
+      : bus_(over != link::local),
+        most_blocks_(bus_ ? tuning.bus_blocks : 32 * std::size_t{on.gpu.ctx.multiprocessors}),
+        widest_(widest_block(over, bytes, pieces)) {
     const std::size_t words = divide_up(bytes / pieces, word_size);
     const std::size_t team = std::bit_ceil(std::min(words, warp_size));
     team_shift = static_cast<unsigned>(std::countr_zero(team));
     // Tiles grow once there are enough to keep the memory busy, since reading an entry of a table
     // takes 5 ns of the bus. Within the GPU that is one block on each SM.
-    const std::size_t resident = (bus_ ? tuning.bus_blocks * kernels::most_threads
-                                       : on.gpu.ctx.multiprocessors * local_threads) /
-                                 team;
+    const std::size_t resident =
+        (bus_ ? tuning.bus_blocks : on.gpu.ctx.multiprocessors) * widest_ / team;
     const std::size_t longest = bus_ ? tuning.bus_tile : tuning.local_tile;
     tile_size = team < warp_size
                     ? team * shortest_tile / warp_size
@@ -41,9 +48,8 @@ class division {
 
   grid grid_for(std::size_t tiles) const noexcept {
     const std::size_t wanted = tiles << team_shift;
-    const std::size_t widest = bus_ ? kernels::most_threads : local_threads;
     const std::size_t threads =
-        std::min(divide_up(wanted, most_blocks_ * 4 * warp_size) * 4 * warp_size, widest);
+        std::min(divide_up(wanted, most_blocks_ * 4 * warp_size) * 4 * warp_size, widest_);
     return {static_cast<unsigned>(std::min(divide_up(wanted, threads), most_blocks_)),
             static_cast<unsigned>(threads)};
   }
@@ -54,6 +60,7 @@ class division {
  private:
   bool bus_;
   std::size_t most_blocks_;
+  std::size_t widest_;
 };
 
 // Pinned memory that one launch reads. A graph keeps its own, outside the bounded arena.
@@ -183,7 +190,7 @@ void launch_walk_fill(const target& on, const walk& dst, const pattern& value, l
 
 void launch_range_fill(const target& on, const walk& dst, const pattern& value, link over) {
   const std::size_t width = value.width();
-  const std::size_t most_blocks = over == link::bus
+  const std::size_t most_blocks = over != link::local
                                       ? tuning.bus_blocks
                                       : tuning.fill_blocks_per_sm * on.gpu.ctx.multiprocessors;
   // Whole patterns across each block where it can be, so that the number of blocks is free.

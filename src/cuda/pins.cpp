@@ -46,6 +46,8 @@ class pin_registry::registration final : public exportable, private chore {
       return driver.pin.attempt(host_pointer(bytes.low), bytes.size(),
                                 CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP | flags);
     };
+    // Made first: pages that were locked but not listed would pass for another library's pin.
+    decltype(registry_.by_end_) entry{{bytes.high, this}};
     const beside_captures scope(context_);
     // Writable first: a read-only view may be of memory that another operand writes.
     CUresult result = attempt(0);
@@ -57,7 +59,7 @@ class pin_registry::registration final : public exportable, private chore {
     check(result, driver.pin.name);
     locked_ = true;
     const std::scoped_lock guard(registry_.lock_);
-    registry_.by_end_[bytes.high] = this;
+    registry_.by_end_.merge(entry);
   }
 
   site at() const noexcept { return {static_cast<std::int16_t>(context_.ordinal), place::pinned}; }

@@ -1,6 +1,7 @@
 #include "cuda/platform.hpp"
 
 #include <deque>
+#include <memory>
 #include <mutex>
 #include <optional>
 
@@ -11,12 +12,24 @@
 namespace devbuf::cuda {
 namespace {
 
+bool uses_host_page_tables(int ordinal) {
+  CUdevice device = 0;
+  driver.device_get(&device, ordinal);
+  int value = 0;
+  driver.device_attribute(&value, CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS_USES_HOST_PAGE_TABLES,
+                          device);
+  return value != 0;
+}
+
 class platform final : public gpu_platform {
  public:
   platform() {
     int devices = 0;
     driver.device_count(&devices);
-    for (int i = 0; i < devices; ++i) gpus_.emplace_back(i);
+    for (int i = 0; i < devices; ++i) {
+      gpus_.emplace_back(i);
+      reads_pageable_ = reads_pageable_ || uses_host_page_tables(i);
+    }
   }
 
   bool inherited() const noexcept { return generation_ != this_generation(); }
@@ -38,7 +51,11 @@ class platform final : public gpu_platform {
     return at(ordinal);
   }
 
-  location locate(extent bytes) override { return pins_.locate(bytes); }
+  location locate(extent bytes) override {
+    location found = pins_.locate(bytes);
+    if (reads_pageable_ && found.at.where == place::pageable) found.at.unsure = true;
+    return found;
+  }
 
   shared<stream> stream_for(stream_handle handle, device* home) override {
     if (!home && is_default(handle)) home = &current();
@@ -53,6 +70,8 @@ class platform final : public gpu_platform {
   const unsigned generation_ = this_generation();
   std::deque<gpu> gpus_;
   pin_registry pins_;
+  // The driver need not stage what such a GPU can reach, so it might read it after the call.
+  bool reads_pageable_ = false;
 };
 
 // Never destroyed: at exit the driver may be gone first.

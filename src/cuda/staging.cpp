@@ -29,28 +29,21 @@ class pipeline : immovable {
                           tuning.chunk_max)),
         chunks_((bytes_.size() + chunk_ - 1) / chunk_),
         grain_(std::min(workers::grain_for(bytes_.size()), chunk_)),
-        stores_(stores_for_staging(bytes_.size(), way)) {
+        stores_(on.how.warm ? stores::cached : stores_for_staging(bytes_.size(), way)) {
     on.how.count(route::staged, bytes_.size());
     lease_slots();
   }
 
-  void upload() {
+  template <direction Way>
+  void transfer() {
     try {
-      run<&pipeline::advance_upload>();
+      run<Way>();
     } catch (...) {
       leave_slots_with_stream();
       throw;
     }
-    leave_slots_with_stream();
-  }
-
-  void download() {
-    try {
-      run<&pipeline::advance_download>();
-    } catch (...) {
-      leave_slots_with_stream();
-      throw;
-    }
+    // A download has waited for all its chunks.
+    if (Way == direction::up) leave_slots_with_stream();
   }
 
  private:
@@ -85,7 +78,7 @@ class pipeline : immovable {
   slot& slot_of(std::size_t chunk) noexcept { return slots_[chunk % leases_.size()]; }
   address origin_of(std::size_t chunk) noexcept { return slot_of(chunk).start - chunk * chunk_; }
 
-  template <bool (pipeline::*Advance)(crew&)>
+  template <direction Way>
   void run() {
     const auto copy_grain = [this](std::size_t grain) {
       const std::size_t begin = grain * grain_;
@@ -94,9 +87,11 @@ class pipeline : immovable {
                           stores_);
       slot_of(chunk).grains_left.fetch_sub(1, std::memory_order_release);
     };
-    crew team(copy_grain, workers::helpers_for(bytes_.size()));
+    // Workers would have to pull warm bytes out of this core's cache, and it would pull them back.
+    crew team(copy_grain, on_.how.warm ? 0 : workers::helpers_for(bytes_.size()));
     for (backoff waiting(on_.how.stop); copied_ < chunks_;) {
-      if ((this->*Advance)(team) || team.help()) {
+      const bool advanced = Way == direction::up ? advance_upload(team) : advance_download(team);
+      if (advanced || team.help()) {
         waiting.reset();
         if (chunks_ > 1) on_.how.stop.poll();
       } else {
@@ -168,11 +163,11 @@ class pipeline : immovable {
 }  // namespace
 
 void stage_uploads(const target& on, const piece_list& pieces) {
-  pipeline(on, pieces, direction::up).upload();
+  pipeline(on, pieces, direction::up).transfer<direction::up>();
 }
 
 void stage_downloads(const target& on, const piece_list& pieces) {
-  pipeline(on, pieces, direction::down).download();
+  pipeline(on, pieces, direction::down).transfer<direction::down>();
 }
 
 }  // namespace devbuf::cuda

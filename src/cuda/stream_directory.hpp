@@ -12,7 +12,7 @@ namespace devbuf::cuda {
 // another stream on each thread. It does not own its entries.
 class stream_directory : immovable {
  public:
-  static stream_directory& instance() { return per_process<stream_directory>(); }
+  static stream_directory& instance() noexcept { return per_process<stream_directory>(); }
 
   // `home` matters only for a default handle.
   shared<stream> find(stream_handle handle, gpu* home);

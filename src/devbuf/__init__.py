@@ -39,8 +39,15 @@ __all__ = [
     "devices",
     "fill",
     "gather",
+    "get_include",
     "scatter",
 ]
+
+
+def get_include() -> str:
+    """The folder to put on the include path, for <devbuf/devbuf.h> and <devbuf/devbuf.hpp>."""
+    return f"{__path__[0]}/include"
+
 
 TYPE_CHECKING = False  # importing typing would take longer than all the rest
 if TYPE_CHECKING:

@@ -35,7 +35,8 @@ class Mailbox:
         self.port = Port()
         self.pending: dict[int, tuple[asyncio.Future[Any], int | None]] = {}
         self.finished: deque[tuple[int, BaseException | None]] = deque()
-        loop.add_reader(self.port.fileno(), self.receive)
+        # Given the Port itself, the loop keeps the descriptor open until it has stopped watching.
+        loop.add_reader(self.port, self.receive)
 
     def receive(self) -> None:
         idle = not self.finished

@@ -16,19 +16,18 @@
 namespace devbuf::host {
 namespace {
 
+constexpr std::size_t huge_page = 2 * mib;
+
 class host_memory final : public owner {
  public:
   explicit host_memory(std::size_t size) {
-    constexpr std::size_t cache_line = 64;
-    constexpr std::size_t huge_page = 2 * mib;
     const bool large = size >= 2 * huge_page;
     void* start = nullptr;
     if (posix_memalign(&start, large ? huge_page : cache_line, size) != 0) {
       refuse_allocation(size, "host", cpu_ordinal);
     }
     bytes_.reset(start);
-    // Only advice. Huge pages make the first touch several times cheaper.
-    if (large) madvise(start, size, MADV_HUGEPAGE);
+    if (large) prefer_huge_pages(start, size);
   }
 
   address start() const noexcept { return address_of(bytes_.get()); }
@@ -52,6 +51,10 @@ class cpu_event final : public recycled<cpu_event, event> {
   double seconds_until(event& later) override {
     return std::chrono::duration<double>(static_cast<cpu_event&>(later).time - time).count();
   }
+
+ private:
+  // In a forked child, the list must be made anew before an inherited event joins it.
+  void dispose() noexcept override { per_process<free_list<cpu_event>>().put(this); }
 };
 
 class cpu_stream final : public stream {
@@ -119,6 +122,12 @@ class cpu_device final : public device {
 };
 
 }  // namespace
+
+void prefer_huge_pages(void* block, std::size_t size) noexcept {
+  const std::size_t skipped = -address_of(block) % huge_page;
+  if (skipped < size)
+    madvise(host_pointer(address_of(block) + skipped), size - skipped, MADV_HUGEPAGE);
+}
 
 device& cpu() {
   static auto* const instance = new cpu_device;

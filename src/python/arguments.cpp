@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "core/view.hpp"
+#include "core/checks.hpp"
 
 namespace devbuf::python {
 namespace {
@@ -88,6 +88,13 @@ std::uintptr_t to_address(PyObject* object, const char* what) {
   return to_size(object, what);
 }
 
+void check_pickle_version(PyObject* version, int known) {
+  if (const auto found = to_ssize(version, "the pickle's version"); found != known) {
+    fail(failure::value, "the pickle has format version ", found, ", and this devbuf reads ", known,
+         "; upgrade devbuf");
+  }
+}
+
 void read_dimensions(PyObject* object, const char* what, ssize_array& out) {
   if (!PySequence_Check(object) || PyUnicode_Check(object) || PyBytes_Check(object)) {
     refuse_type(what, "a tuple of integers", object);
@@ -96,9 +103,7 @@ void read_dimensions(PyObject* object, const char* what, ssize_array& out) {
   const Py_ssize_t count =
       is_tuple ? Py_SIZE(object) : into_python([&] { return PySequence_Size(object); });
   if (count < 0) throw python_error{};
-  if (std::cmp_greater(count, most_dimensions)) {
-    fail(failure::value, what, " has ", count, " dimensions, and the most is ", most_dimensions);
-  }
+  check_dimension_count(static_cast<std::size_t>(count), what);
   for (Py_ssize_t i = 0; i < count; ++i) {
     const ref item = is_tuple ? ref::borrow(PyTuple_GetItem(object, i))
                               : steal_from([&] { return PySequence_GetItem(object, i); });

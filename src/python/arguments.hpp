@@ -57,6 +57,8 @@ std::ptrdiff_t to_ssize(PyObject* object, const char* what, failure too_large = 
 std::size_t to_size(PyObject* object, const char* what);
 std::uintptr_t to_address(PyObject* object, const char* what);
 
+void check_pickle_version(PyObject* version, int known);
+
 // A tuple or list of at most 64 integers.
 void read_dimensions(PyObject* object, const char* what, ssize_array& out);
 

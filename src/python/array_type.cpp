@@ -8,7 +8,7 @@
 namespace devbuf::python {
 namespace {
 
-constexpr signature<2> new_signature{"Array", {word::obj, word::ordered}, 1, 1};
+constexpr signature<2> new_array_signature{"Array", {word::obj, word::ordered}, 1, 1};
 ref new_array(state& module, PyObject* object, PyObject* ordered) {
   return make_array(module, object, ordered == Py_None || is_true(ordered));
 }
@@ -30,15 +30,15 @@ ref device_of(array_object& self) {
 }
 
 constexpr char indexing[] = "Array index";
-constexpr char class_name[] = "Array";
-std::string repr(array_object& self) {
+constexpr char array_class[] = "Array";
+std::string array_repr(array_object& self) {
   return concat("<devbuf.Array of ", dtype_name(self.array.type), ", shape ",
                 tuple_text(self.array.shape), ", on ",
                 self.array.where == place::some_gpu ? "cuda" : device_label(self.array.ordinal),
                 self.array.readonly ? ", read-only>" : ">");
 }
 
-PyGetSetDef* properties() noexcept {
+PyGetSetDef* array_properties() noexcept {
   using T = array_object;
   static PyGetSetDef all[] = {
       property<T>(
@@ -116,11 +116,11 @@ void add_array_type(PyObject* module) {
             "Describes any operand with no copy, and holds its export.\n\n"
             "Integers and slices give views. With ordered=False, a use does not wait for\n"
             "the work that is pending on the producer's stream."),
-       slot(Py_tp_new, construct<new_signature, new_array>),
-       slot(Py_tp_repr, slot_call<class_name, repr>),
+       slot(Py_tp_new, construct<new_array_signature, new_array>),
+       slot(Py_tp_repr, slot_call<array_class, array_repr>),
        slot(Py_mp_subscript, slot_call<indexing, index_array, PyObject*>),
        slot(Py_bf_getbuffer, get_buffer), slot(Py_bf_releasebuffer, release_buffer),
-       slot(Py_tp_methods, methods), slot(Py_tp_getset, properties())});
+       slot(Py_tp_methods, methods), slot(Py_tp_getset, array_properties())});
   static PyMethodDef functions[] = {
       def<asarray_signature, asarray>(
           "asarray($module, /, obj)\n--\n\nArray(obj), or obj itself if it is one."),

@@ -120,10 +120,7 @@ ref view_buffer(buffer_object& self, PyObject* type, PyObject* shape, PyObject* 
     check_same_length("lengths in shape", array.shape.size(), "strides", array.strides.size());
   }
   array.measure();
-  if (array.nbytes != 0 && !self.array.span().contains(array.span())) {
-    fail(failure::value, "shape ", tuple_text(array.shape), " with strides ",
-         tuple_text(array.strides), " reaches outside the Buffer's ", self.array.nbytes, " bytes");
-  }
+  check_within(array, self.array.span(), "Buffer");
   return made;
 }
 

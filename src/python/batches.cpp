@@ -7,6 +7,17 @@
 namespace devbuf::python {
 namespace {
 
+using joined_bytes = small_vector<std::byte, 1024>;
+
+void add_joined(request& work, const item_list& pieces, std::size_t size, joined_bytes& joined) {
+  joined.reserve(size);
+  pieces.join_into(joined.data());
+  view source{.where = place::pageable, .immutable = true};
+  source.set_bytes(address_of(joined.data()), size);
+  work.add(role::source, source, nullptr);
+  work.warm = true;
+}
+
 // The pieces are read first, so that nothing they do can invalidate the checks of the whole.
 template <request::form Form>
 std::size_t move_series(state& module, PyObject* whole_object, PyObject* piece_objects,
@@ -16,10 +27,18 @@ std::size_t move_series(state& module, PyObject* whole_object, PyObject* piece_o
   const item_list pieces(module, piece_objects, gathering ? "srcs" : "dsts");
   request work(gathering ? "gather" : "scatter", Form);
   operand_reader reader(module, choice);
+  const std::size_t joinable = gathering ? pieces.size_if_joined() : 0;
   const std::size_t total =
-      pieces.add_all(work, reader, gathering ? role::source : role::destination);
+      joinable != 0 ? joinable
+                    : pieces.add_all(work, reader, gathering ? role::source : role::destination);
   const view& whole = reader.add(work, gathering ? role::destination : role::source, whole_object);
   if (reader.ran_python()) pieces.check_unchanged();
+  joined_bytes joined;
+  if (joinable > whole.nbytes) {
+    pieces.add_all(work, reader, role::source);  // so that the error can name the piece
+  } else if (joinable != 0) {
+    add_joined(work, pieces, joinable, joined);
+  }
   fit_series(work, whole, total);
   run(work, choice);
   return total;
@@ -41,17 +60,10 @@ void run_pairs(state& module, request& work, const stream_choice& choice, const 
                const item_list& srcs, Check check_each) {
   check_same_length("destinations", dsts.size(), "sources", srcs.size());
   operand_reader reader(module, choice);
-  work.dsts.reserve(dsts.size());
-  work.srcs.reserve(srcs.size());
-  for (std::size_t i = 0; i < dsts.size(); ++i) {
-    const view& src = srcs.add_to(work, reader, role::source, i);
-    const view& dst = dsts.add_to(work, reader, role::destination, i);
-    try {
-      check_each(dst, src);
-    } catch (...) {
-      rethrow_at(nullptr, i);
-    }
-  }
+  const auto add = [&](role side, std::size_t i) __attribute__((always_inline)) -> const view& {
+    return (side == role::source ? srcs : dsts).add_to(work, reader, side, i);
+  };
+  add_pairs(work, dsts.size(), add, check_each);
   if (reader.ran_python()) {
     dsts.check_unchanged();
     srcs.check_unchanged();

@@ -6,6 +6,12 @@
 namespace devbuf::python {
 namespace {
 
+std::string with_signature_twice(std::string_view doc) {
+  constexpr std::string_view marker = "\n--\n\n";
+  const std::size_t end = doc.find(marker);
+  return concat(doc.substr(0, end == std::string_view::npos ? 0 : end + marker.size()), doc);
+}
+
 PyObject* refuse_construction(PyObject* type, PyObject* /*args*/, PyObject* /*keywords*/) noexcept {
   return PyErr_Format(PyExc_TypeError, "%R cannot be made directly", type);
 }
@@ -18,6 +24,13 @@ void add_type(PyObject* module, const type_description& type,
       {"__weaklistoffset__", T_PYSSIZET, offsetof(instance, weak_references), READONLY, nullptr},
       {}};
   std::vector<PyType_Slot> all = slots;
+  // Python 3.9 strips one signature from the doc, and leaves inspect none to find.
+  std::string doc;
+  if (std::string_view(Py_GetVersion()).starts_with("3.9.")) {
+    PyType_Slot& given = *std::ranges::find(all, Py_tp_doc, &PyType_Slot::slot);
+    doc = with_signature_twice(static_cast<const char*>(given.pfunc));
+    given = slot(Py_tp_doc, doc.c_str());
+  }
   all.push_back(slot(Py_tp_dealloc, type.deallocate));
   all.push_back(slot(Py_tp_members, members));
   if (type.traverse) all.push_back(slot(Py_tp_traverse, type.traverse));

@@ -17,6 +17,16 @@ place read_kind(PyObject* kind) {
   fail(failure::value, "unknown kind '", name, "'; use 'device', 'pinned', 'managed' or 'host'");
 }
 
+fresh<buffer_object> make_buffer(state& module, address start, std::size_t size, place where,
+                                 int ordinal, shared<owner> keep) {
+  fresh<buffer_object> made(module);
+  made->array.set_bytes(start, size);
+  made->array.where = where;
+  made->array.ordinal = static_cast<std::int16_t>(ordinal);
+  made->keep = std::move(keep);
+  return made;
+}
+
 // `choose(stream or null)` names the device, without the GIL.
 template <class Choose>
 ref allocate(state& module, std::size_t size, place kind, const stream_choice& choice,
@@ -57,9 +67,7 @@ fresh<buffer_object> wrap(state& module, PyObject* object) {
   }
   const view& array = ours ? ours->array : described;
   check_contiguous(array, "operand");
-  auto made = make_buffer(module, array.data, array.nbytes, array.where, array.ordinal, {});
-  made->array.readonly = array.readonly;
-  made->array.immutable = array.immutable;
+  auto made = buffer_over(module, array, 0, array.nbytes);
   ours ? made->share_memory_of(*ours) : made->hold(std::move(got.keep));
   settle_origin(*made, got.producer);
   return made;
@@ -67,13 +75,10 @@ fresh<buffer_object> wrap(state& module, PyObject* object) {
 
 }  // namespace
 
-fresh<buffer_object> make_buffer(state& module, address start, std::size_t size, place where,
-                                 int ordinal, shared<owner> keep) {
+fresh<buffer_object> buffer_over(state& module, const view& whole, std::size_t offset,
+                                 std::size_t size) {
   fresh<buffer_object> made(module);
-  made->array.set_bytes(start, size);
-  made->array.where = where;
-  made->array.ordinal = static_cast<std::int16_t>(ordinal);
-  made->keep = std::move(keep);
+  made->array.set_part(whole, offset, size);
   return made;
 }
 
@@ -84,10 +89,8 @@ ref allocate_buffer(state& module, PyObject* nbytes, PyObject* device_spec, PyOb
   const stream_choice choice = read_stream(module, stream_argument);
   const device_choice where(module, device_spec);
   return allocate(module, size, wanted, choice, [&](const stream* hint) -> device& {
-    if (wanted != place::pageable) return hint && !where.given() ? hint->home : where.resolve();
-    if (where.given())
-      where.resolve();  // pageable memory belongs to no GPU, but a bad one is an error
-    return back_ends.cpu();
+    return hint && !where.given() && wanted != place::pageable ? hint->home
+                                                               : where.resolve_for(wanted);
   });
 }
 

@@ -11,16 +11,20 @@
 namespace devbuf::python {
 namespace {
 
-constexpr signature<4> new_signature{
+constexpr signature<4> new_buffer_signature{
     "Buffer", {word::nbytes, word::device, word::kind, word::stream}, 1, 2};
-constexpr signature<1> wrap_signature{"Buffer.wrap", {word::obj}};
+constexpr signature<1> wrap_buffer_signature{"Buffer.wrap", {word::obj}};
 constexpr signature<1> pin_signature{"Buffer.pin", {word::obj}};
 constexpr signature<3> from_address_signature{
     "Buffer.from_address", {word::ptr, word::nbytes, word::owner}, 2, 2};
 constexpr signature<3> view_signature{
     "Buffer.view", {word::dtype, word::shape, word::strides}, 1, 2};
 
-constexpr signature<2> fill_signature{"Buffer.fill", {word::value, word::stream}, 1, 1};
+constexpr signature<1> reduce_buffer_signature{"Buffer.__reduce_ex__", {word::protocol}};
+constexpr signature<3> load_buffer_signature{"Buffer._load",
+                                             {word::version, word::header, word::data}};
+
+constexpr signature<2> fill_method_signature{"Buffer.fill", {word::value, word::stream}, 1, 1};
 void fill_method(buffer_object& self, PyObject* value, PyObject* stream_argument) {
   fill(*self.module, self.object(), value, stream_argument);
 }
@@ -50,7 +54,7 @@ ref tobytes(buffer_object& self) {
 }
 
 constexpr signature<1> close_signature{"Buffer.close", {word::stream}, 0};
-void close(buffer_object& self, PyObject* stream_argument) {
+void close_buffer(buffer_object& self, PyObject* stream_argument) {
   const stream_choice choice = read_stream(*self.module, stream_argument);
   if (choice.given() && self.keep) {
     without_gil([&, keep = self.keep](interrupter& stop) {
@@ -70,7 +74,7 @@ ref enter(buffer_object& self) {
 
 constexpr signature<3> exit_signature{"Buffer.__exit__", {word::kind, word::value, word::obj}};
 void leave(buffer_object& self, PyObject* /*type*/, PyObject* /*value*/, PyObject* /*traceback*/) {
-  close(self, Py_None);
+  close_buffer(self, Py_None);
 }
 
 constexpr char slicing[] = "Buffer slice";
@@ -83,10 +87,8 @@ ref slice(buffer_object& self, PyObject* key) {
   if (step != 1) fail(failure::value, "the step must be 1, not ", step, "; view() gives strides");
   const Py_ssize_t size =
       PySlice_AdjustIndices(static_cast<Py_ssize_t>(self.array.nbytes), &start, &stop, 1);
-  auto made = make_buffer(*self.module, self.array.data + static_cast<address>(start),
-                          static_cast<std::size_t>(size), self.array.where, self.array.ordinal, {});
-  made->array.readonly = self.array.readonly;
-  made->array.immutable = self.array.immutable;
+  auto made = buffer_over(*self.module, self.array, static_cast<std::size_t>(start),
+                          static_cast<std::size_t>(size));
   made->share_memory_of(self);
   return made;
 }
@@ -96,30 +98,32 @@ const view& open_view(const buffer_object& self) {
   return self.array;
 }
 
-Py_ssize_t length(PyObject* object) noexcept {
+Py_ssize_t buffer_length(PyObject* object) noexcept {
   auto& self = as<buffer_object>(object);
   return entry<Py_ssize_t>(*self.module, "len", -1,
                            [&] { return static_cast<Py_ssize_t>(open_view(self).nbytes); });
 }
 
-constexpr char class_name[] = "Buffer";
-std::string repr(buffer_object& self) {
+constexpr char buffer_class[] = "Buffer";
+std::string buffer_repr(buffer_object& self) {
   return concat("<devbuf.Buffer of ", self.array.nbytes, " bytes, ", kind_name(self.array.where),
                 " memory on ", device_label(self.array.ordinal),
                 self.array.readonly ? ", read-only" : "", self.closed ? ", closed>" : ">");
 }
 
-PyMethodDef* methods() noexcept {
+PyMethodDef* buffer_methods() noexcept {
   static PyMethodDef all[] = {
-      def<wrap_signature, wrap_buffer>("wrap($type, /, obj)\n--\n\n"
-                                       "A Buffer over any C-contiguous operand, with no copy."),
+      def<wrap_buffer_signature, wrap_buffer>(
+          "wrap($type, /, obj)\n--\n\n"
+          "A Buffer over any C-contiguous operand, with no copy."),
       def<pin_signature, pin_buffer>("pin($type, /, obj)\n--\n\n"
                                      "Like wrap(), with the host memory page-locked in place."),
       def<from_address_signature, buffer_from_address>(
           "from_address($type, /, ptr, nbytes, *, owner=None)\n--\n\n"
           "A Buffer over raw memory that the caller vouches for. It keeps owner alive."),
-      def<fill_signature, fill_method>("fill($self, /, value, *, stream=None)\n--\n\n"
-                                       "Repeats an int from 0 to 255, or a pattern of bytes."),
+      def<fill_method_signature, fill_method>(
+          "fill($self, /, value, *, stream=None)\n--\n\n"
+          "Repeats an int from 0 to 255, or a pattern of bytes."),
       def<copy_from_signature, copy_from>("copy_from($self, /, src, *, stream=None)\n--\n\n"
                                           "Copies an operand of the same size into the Buffer."),
       def<copy_to_signature, copy_to>(
@@ -130,13 +134,18 @@ PyMethodDef* methods() noexcept {
       def<view_signature, view_buffer>(
           "view($self, /, dtype, shape=None, *, strides=None)\n--\n\n"
           "An Array over the same memory. Strides are in bytes, and one length may be -1."),
-      def<close_signature, close>(
+      def<close_signature, close_buffer>(
           "close($self, /, stream=None)\n--\n\n"
           "Gives up this handle. The memory goes once slices, exports, queued work and what is\n"
           "now on stream are done with it."),
       def<enter_signature, enter>("__enter__($self, /)\n--\n\nReturns the Buffer."),
       def<exit_signature, leave>(
           "__exit__($self, type, value, traceback, /)\n--\n\nCloses the Buffer."),
+      def<reduce_buffer_signature, reduce_buffer>(
+          "__reduce_ex__($self, protocol, /)\n--\n\n"
+          "Pickles the bytes, the kind and the device. Under protocol 5 they can go out of band."),
+      def<load_buffer_signature, load_buffer>(
+          "_load($type, /, version, header, data)\n--\n\nUnpickles."),
       dlpack_method(),
       dlpack_device_method(),
       numpy_method(),
@@ -144,7 +153,7 @@ PyMethodDef* methods() noexcept {
   return all;
 }
 
-PyGetSetDef* properties() noexcept {
+PyGetSetDef* buffer_properties() noexcept {
   static PyGetSetDef all[] = {
       property<buffer_object>(
           "nbytes", [](auto& self) { return open_view(self).nbytes; }, "The size in bytes."),
@@ -176,11 +185,11 @@ void add_buffer_type(PyObject* module) {
             "Buffer(nbytes, device=None, *, kind='device', stream=None)\n--\n\n"
             "Uninitialised bytes of 'device', 'pinned', 'managed' or 'host' memory.\n\n"
             "Any stream may use it at once. On cpu every kind is 'host'."),
-       slot(Py_tp_new, construct<new_signature, allocate_buffer>),
-       slot(Py_tp_repr, slot_call<class_name, repr>), slot(Py_mp_length, length),
+       slot(Py_tp_new, construct<new_buffer_signature, allocate_buffer>),
+       slot(Py_tp_repr, slot_call<buffer_class, buffer_repr>), slot(Py_mp_length, buffer_length),
        slot(Py_mp_subscript, slot_call<slicing, slice, PyObject*>),
        slot(Py_bf_getbuffer, get_buffer), slot(Py_bf_releasebuffer, release_buffer),
-       slot(Py_tp_methods, methods()), slot(Py_tp_getset, properties())});
+       slot(Py_tp_methods, buffer_methods()), slot(Py_tp_getset, buffer_properties())});
 }
 
 }  // namespace devbuf::python

@@ -14,9 +14,13 @@ ref pin_buffer(class_state owner_class, PyObject* object);
 ref buffer_from_address(class_state owner_class, PyObject* pointer, PyObject* nbytes,
                         PyObject* owner_object);
 
-// Over memory that is described and kept already.
-fresh<buffer_object> make_buffer(state& module, address start, std::size_t size, place where,
-                                 int ordinal, shared<owner> keep);
+// Over part of C-contiguous memory. The caller gives it its hold.
+fresh<buffer_object> buffer_over(state& module, const view& whole, std::size_t offset,
+                                 std::size_t size);
+
+// Pickling.
+ref reduce_buffer(buffer_object& self, PyObject* protocol);
+ref load_buffer(class_state owner_class, PyObject* version, PyObject* header, PyObject* data);
 
 void add_buffer_type(PyObject* module);
 

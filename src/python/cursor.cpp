@@ -42,7 +42,7 @@ struct cursor_object : instance {
   }
 };
 
-constexpr signature<3> new_signature{"aio", {word::obj, word::stream, word::writing}};
+constexpr signature<3> new_cursor_signature{"aio", {word::obj, word::stream, word::writing}};
 ref new_cursor(state& module, PyObject* object, PyObject* stream_argument, PyObject* writing) {
   fresh<cursor_object> made(module);
   made->writing = is_true(writing);
@@ -71,8 +71,8 @@ std::size_t take_range(cursor_object& self, request& work, std::size_t total, bo
   return taken;
 }
 
-std::pair<std::size_t, bool> start(cursor_object& self, port_object& port, PyObject* key,
-                                   PyObject* piece_objects, bool exact, const char* name) {
+ref start(cursor_object& self, port_object& port, PyObject* key, PyObject* piece_objects,
+          bool exact, const char* name) {
   const item_list pieces(*self.module, piece_objects, "pieces");
   request work(name, self.writing ? request::form::gather : request::form::scatter);
   operand_reader reader(*self.module, self.choice);
@@ -85,14 +85,17 @@ std::pair<std::size_t, bool> start(cursor_object& self, port_object& port, PyObj
   const std::size_t taken = take_range(self, work, total, exact);
   const std::size_t end = self.offset;
   try {
-    return {taken, port.begin(key, [&](port_object::wait& pending, shared<listener> whom) {
-              const int ordinal = locate(work, self.choice);
-              pending.operation = name;
-              pending.on =
-                  self.choice.given() ? self.choice.resolve(ordinal) : self.own.on(ordinal);
-              pending.receipt = taken == 0 ? stream::receipt{.over = true}
-                                           : pending.on->submit_async(work, std::move(whom));
-            })};
+    // Made first, since a call that raises must not leave a transfer running.
+    ref result = tuple_of(taken, false);
+    const bool over = port.begin(key, [&](port_object::wait& pending, shared<listener> whom) {
+      const int ordinal = locate(work, self.choice);
+      pending.operation = name;
+      pending.on = self.choice.given() ? self.choice.resolve(ordinal) : self.own.on(ordinal);
+      pending.receipt = taken == 0 ? stream::receipt{.over = true}
+                                   : pending.on->submit_async(work, std::move(whom));
+    });
+    PyTuple_SetItem(result.get(), 1, to_python(over).release());
+    return result;
   } catch (...) {
     if (self.offset == end) self.offset -= taken;
     throw;
@@ -107,19 +110,14 @@ ref start_method(cursor_object& self, PyObject* port_argument, PyObject* key, Py
   if (!port) refuse_type("port", "a Port", port_argument);
   const char* const name = self.writing ? "write" : "read";
   // An entry of its own, so that errors carry the name of the user's call.
-  return steal(entry(*self.module, name, [&] {
-    const auto [taken, over] = start(self, *port, key, pieces, is_true(exact), name);
-    return tuple_of(taken, over);
-  }));
+  return steal(entry(*self.module, name,
+                     [&] { return start(self, *port, key, pieces, is_true(exact), name); }));
 }
 
 constexpr signature<1> seek_signature{"seek", {word::offset}};
 std::size_t seek(cursor_object& self, PyObject* offset) {
-  const std::ptrdiff_t target = to_ssize(offset, "the position", failure::value);
-  if (target < 0 || std::cmp_greater(target, self.size())) {
-    fail(failure::value, "position ", target, " is outside 0 to ", self.size());
-  }
-  return self.offset = static_cast<std::size_t>(target);
+  return self.offset =
+             check_position(to_ssize(offset, "the position", failure::value), self.size());
 }
 
 }  // namespace
@@ -140,7 +138,7 @@ void add_cursor_type(PyObject* module) {
   add_type<cursor_object>(
       module, "devbuf._native.Cursor",
       {slot(Py_tp_doc, "Cursor(obj, stream, writing)\n--\n\nA position in contiguous memory."),
-       slot(Py_tp_new, construct<new_signature, new_cursor>), slot(Py_tp_methods, methods),
+       slot(Py_tp_new, construct<new_cursor_signature, new_cursor>), slot(Py_tp_methods, methods),
        slot(Py_tp_getset, properties)});
 }
 

@@ -22,7 +22,7 @@ auto with_device(const device_object& self, Work work) {
   return without_gil([&](interrupter&) { return work(device_at(self.ordinal)); });
 }
 
-constexpr signature<1> new_signature{"Device", {word::spec}};
+constexpr signature<1> new_device_signature{"Device", {word::spec}};
 ref new_device(state& module, PyObject* spec) {
   if (spec == Py_None) refuse_type("spec", "a str, an ordinal or a Device", spec);
   const device_choice choice(module, spec);
@@ -53,19 +53,19 @@ ref report(device_object& self) {
   return result;
 }
 
-constexpr signature<0> reduce_signature{"Device.__reduce__"};
-ref reduce(device_object& self) {
+constexpr signature<0> reduce_device_signature{"Device.__reduce__"};
+ref reduce_device(device_object& self) {
   return tuple_of((*self.module)[cls::device], tuple_of(device_label(self.ordinal)));
 }
 
-constexpr char class_name[] = "Device";
+constexpr char device_class[] = "Device";
 std::string str(device_object& self) { return device_label(self.ordinal); }
-std::string repr(device_object& self) { return concat("devbuf.Device('", str(self), "')"); }
+std::string device_repr(device_object& self) { return concat("devbuf.Device('", str(self), "')"); }
 
 Py_hash_t hash(PyObject* self) noexcept { return as<device_object>(self).ordinal - cpu_ordinal; }
 
-PyObject* compare(PyObject* self, PyObject* other, int operation) noexcept {
-  if (Py_TYPE(self) != Py_TYPE(other)) return ref::borrow(Py_NotImplemented).release();
+PyObject* compare_devices(PyObject* self, PyObject* other, int operation) noexcept {
+  if (Py_TYPE(self) != Py_TYPE(other)) return singleton(Py_NotImplemented).release();
   const int a = as<device_object>(self).ordinal;
   const int b = as<device_object>(other).ordinal;
   const std::array results{a < b, a <= b, a == b, a != b, a > b, a >= b};  // Py_LT to Py_GE
@@ -95,10 +95,7 @@ constexpr const char* spellings = "; use 'cpu', 'cuda' or 'cuda:N'";
 
 device_choice::device_choice(state& module, PyObject* spec) : given_(spec != Py_None) {
   if (!given_) {
-    const char* const setting = std::getenv("DEVBUF_DEVICE");
-    if (setting && *setting != '\0' && !parse(setting)) {
-      fail(failure::value, "DEVBUF_DEVICE is '", setting, "', which is no device", spellings);
-    }
+    read_environment();
   } else if (const auto* const known = as_if<device_object>(module, spec)) {
     wish_ = known->ordinal == cpu_ordinal ? wish::cpu : wish::numbered_gpu;
     ordinal_ = known->ordinal;
@@ -110,6 +107,23 @@ device_choice::device_choice(state& module, PyObject* spec) : given_(spec != Py_
     const std::string text =
         PyIndex_Check(spec) ? concat(to_ssize(spec, "a device", failure::value)) : str_of(spec);
     if (!parse(text)) fail(failure::value, "unknown device '", text, "'", spellings);
+  }
+}
+
+device_choice::device_choice(int number) : given_(number != DEVBUF_DEFAULT_DEVICE) {
+  if (!given_) {
+    read_environment();
+  } else {
+    if (number < cpu_ordinal) fail(failure::value, "unknown device ", number);
+    wish_ = number == cpu_ordinal ? wish::cpu : wish::numbered_gpu;
+    ordinal_ = number;
+  }
+}
+
+void device_choice::read_environment() {
+  const char* const setting = std::getenv("DEVBUF_DEVICE");
+  if (setting && *setting != '\0' && !parse(setting)) {
+    fail(failure::value, "DEVBUF_DEVICE is '", setting, "', which is no device", spellings);
   }
 }
 
@@ -135,6 +149,12 @@ device& device_choice::resolve() const {
   return gpus ? gpus->current() : back_ends.cpu();
 }
 
+device& device_choice::resolve_for(place kind) const {
+  if (kind != place::pageable) return resolve();
+  if (given_) resolve();
+  return back_ends.cpu();
+}
+
 ref make_device(state& module, int ordinal) {
   fresh<device_object> made(module);
   made->ordinal = ordinal;
@@ -144,6 +164,7 @@ ref make_device(state& module, int ordinal) {
 void add_devices(PyObject* module) {
   back_ends = {host::cpu, cuda::gpus, cuda::gpus_if_present, cuda::gpus_if_started,
                cuda::gpus_if_in_use};
+  scratch::prefer_huge_pages = host::prefer_huge_pages;
   workers::count_threads = host::count_threads;
   workers::prepare_thread = host::prepare_worker;
   back_ends.cpu();  // made now, so that no fork can catch it half made
@@ -155,7 +176,8 @@ void add_devices(PyObject* module) {
           "trim($self, /)\n--\n\nGives cached and idle staging memory back to the system.\n\n"
           "This can wait for all work on the device."),
       def<report_signature, report>("_report($self, /)\n--\n\nFacts for `python -m devbuf`."),
-      def<reduce_signature, reduce>("__reduce__($self, /)\n--\n\nPickles the device by name."),
+      def<reduce_device_signature, reduce_device>(
+          "__reduce__($self, /)\n--\n\nPickles the device by name."),
       {}};
   static PyGetSetDef properties[] = {
       property<device_object>(
@@ -171,9 +193,10 @@ void add_devices(PyObject* module) {
       {slot(Py_tp_doc,
             "Device(spec)\n--\n\nThe CPU or a GPU: 'cpu', 'cuda', 'cuda:1', an ordinal or a "
             "Device."),
-       slot(Py_tp_new, construct<new_signature, new_device>),
-       slot(Py_tp_str, slot_call<class_name, str>), slot(Py_tp_repr, slot_call<class_name, repr>),
-       slot(Py_tp_hash, hash), slot(Py_tp_richcompare, compare), slot(Py_tp_methods, methods),
+       slot(Py_tp_new, construct<new_device_signature, new_device>),
+       slot(Py_tp_str, slot_call<device_class, str>),
+       slot(Py_tp_repr, slot_call<device_class, device_repr>), slot(Py_tp_hash, hash),
+       slot(Py_tp_richcompare, compare_devices), slot(Py_tp_methods, methods),
        slot(Py_tp_getset, properties)});
 
   static PyMethodDef functions[] = {

@@ -12,12 +12,18 @@ class device_choice {
   // None reads DEVBUF_DEVICE.
   device_choice(state& module, PyObject* spec);
 
+  // From the C interface's number, which needs no GIL.
+  explicit device_choice(int number);
+
   bool given() const noexcept { return given_; }
   device& resolve() const;
+  // Pageable memory belongs to no GPU, though naming a bad one is still an error.
+  device& resolve_for(place kind) const;
 
  private:
   enum class wish : std::uint8_t { whatever_there_is, cpu, current_gpu, numbered_gpu };
   bool parse(std::string_view text) noexcept;
+  void read_environment();
 
   bool given_;
   wish wish_ = wish::whatever_there_is;

@@ -72,12 +72,7 @@ void read_dtype_argument(state& module, PyObject* object, view& array) {
   const std::string printed = str_of(object);
   if (PyUnicode_Check(object) || printed.starts_with(torch_prefix)) {
     const bool torch = printed.starts_with(torch_prefix);
-    const auto known =
-        parse_dtype(std::string_view(printed).substr(torch ? torch_prefix.size() : 0));
-    if (!known) {
-      fail(failure::type, "unknown dtype '", printed, "'; use a name such as 'float32', or '<f4'");
-    }
-    array.type = *known;
+    array.type = dtype_named(std::string_view(printed).substr(torch ? torch_prefix.size() : 0));
     array.rounds = torch ? rounding::torch : rounding::numpy;
     return;
   }

@@ -2,6 +2,8 @@
 
 #include <new>
 
+#include "core/checks.hpp"
+
 namespace devbuf::python {
 namespace {
 
@@ -19,16 +21,6 @@ PyObject* class_for(state& module, failure kind) noexcept {
     case failure::runtime: break;
   }
   return PyExc_RuntimeError;
-}
-
-void raise(state& module, const char* operation, const error& problem) {
-  PyObject* const type = class_for(module, problem.kind());
-  const ref instance = call(type, to_python(concat(operation, ": ", problem.what())).get());
-  if (const driver_status& status = problem.status(); status.code != 0) {
-    check(PyObject_SetAttrString(instance.get(), "code", to_python(status.code).get()));
-    check(PyObject_SetAttrString(instance.get(), "name", to_python(status.name).get()));
-  }
-  PyErr_SetObject(type, instance.get());
 }
 
 void add_note(const std::string& note) noexcept {
@@ -69,13 +61,23 @@ void add_exceptions(PyObject* module) {
                     "CUDA_ERROR_OUT_OF_MEMORY");
 }
 
+void raise(state& module, const error& problem) {
+  PyErr_Clear();
+  PyObject* const type = class_for(module, problem.kind());
+  const ref instance = call(type, to_python(problem.what()).get());
+  if (const driver_status& status = problem.status(); status.code != 0) {
+    check(PyObject_SetAttrString(instance.get(), "code", to_python(status.code).get()));
+    check(PyObject_SetAttrString(instance.get(), "name", to_python(status.name).get()));
+  }
+  PyErr_SetObject(type, instance.get());
+}
+
 void raise_current(state& module, const char* operation) noexcept {
   try {
     try {
       throw;
     } catch (const error& problem) {
-      PyErr_Clear();
-      raise(module, operation, problem);
+      raise(module, {problem.kind(), concat(operation, ": ", problem.what()), problem.status()});
     }
   } catch (const python_error&) {
     return;
@@ -96,7 +98,7 @@ ref exception_from(state& module, const char* operation, const std::exception_pt
 }
 
 void rethrow_at(const char* list, std::size_t index) {
-  const std::string where = list ? concat("piece ", index, " of ", list) : concat("piece ", index);
+  const std::string where = piece_label(list, index);
   try {
     throw;
   } catch (error& problem) {

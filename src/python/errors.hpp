@@ -11,15 +11,17 @@ namespace devbuf::python {
 
 void add_exceptions(PyObject* module);
 
-// Sets the Python exception for the C++ one being handled. Its message starts with `operation`.
+// Sets the matching Python exception.
+void raise(state& module, const error& problem);
+
+// The same for the C++ exception being handled. Its message starts with `operation`.
 void raise_current(state& module, const char* operation) noexcept;
 
 // The same as an exception object, for a Future.
 ref exception_from(state& module, const char* operation, const std::exception_ptr& problem);
 
-// Says where the exception being handled arose, such as "piece 3 of srcs", and throws it on. The
-// list's name may be null. Another library's exception gets this as a note, and is otherwise left
-// as it is.
+// Says where the exception being handled arose, such as "piece 3 of srcs", and throws it on.
+// Another library's exception gets this as a note, and is otherwise left as it is.
 [[noreturn]] void rethrow_at(const char* list, std::size_t index);
 
 [[noreturn]] void refuse_type(const char* what, const char* expected, PyObject* got);

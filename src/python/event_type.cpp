@@ -7,8 +7,8 @@ void wait_for(event_object& self, interrupter& stop) {
   self.source->wait_for(*self.point, self.upto, stop);
 }
 
-constexpr signature<0> synchronize_signature{"Event.synchronize"};
-void synchronize(event_object& self) {
+constexpr signature<0> synchronize_event_signature{"Event.synchronize"};
+void synchronize_event(event_object& self) {
   without_gil([&](interrupter& stop) { wait_for(self, stop); });
 }
 
@@ -34,8 +34,8 @@ double elapsed(event_object& self, PyObject* other) {
   });
 }
 
-constexpr char class_name[] = "Event";
-std::string repr(event_object& self) {
+constexpr char event_class[] = "Event";
+std::string event_repr(event_object& self) {
   return concat("<devbuf.Event on ", device_label(self.source->home.ordinal), ">");
 }
 
@@ -43,8 +43,9 @@ std::string repr(event_object& self) {
 
 void add_event_type(PyObject* module) {
   static PyMethodDef methods[] = {
-      def<synchronize_signature, synchronize>("synchronize($self, /)\n--\n\nWaits for the work "
-                                              "before the event, and releases its holds."),
+      def<synchronize_event_signature, synchronize_event>(
+          "synchronize($self, /)\n--\n\nWaits for the work "
+          "before the event, and releases its holds."),
       def<elapsed_signature, elapsed>(
           "elapsed($self, /, later)\n--\n\n"
           "The seconds from this event to a later one. Waits for both."),
@@ -56,7 +57,7 @@ void add_event_type(PyObject* module) {
   add_type<event_object>(
       module, "devbuf.Event",
       {slot(Py_tp_doc, "A point in a stream's work, from Stream.record(). It can be awaited."),
-       slot(Py_tp_repr, slot_call<class_name, repr>), slot(Py_am_await, await_in_asyncio),
+       slot(Py_tp_repr, slot_call<event_class, event_repr>), slot(Py_am_await, await_in_asyncio),
        slot(Py_tp_methods, methods), slot(Py_tp_getset, properties)});
 }
 

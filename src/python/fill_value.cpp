@@ -63,7 +63,8 @@ void read_integer(PyObject* value, const view& dst, pattern& out) {
   fail(failure::overflow, "the int is out of range for ", dtype_name(dst.type));
 }
 
-[[gnu::noinline]] void read_pattern(state& module, PyObject* value, const view& dst, pattern& out) {
+[[gnu::noinline]] void read_exported_pattern(state& module, PyObject* value, const view& dst,
+                                             pattern& out) {
   view described;
   imported got{described, {}};
   memory_object* const ours = as_memory(module, value);
@@ -94,12 +95,10 @@ void read_integer(PyObject* value, const view& dst, pattern& out) {
 void read_fill_value(state& module, PyObject* value, const view& dst, pattern& out) {
   // Buffers come before numbers, since np.float64 is a float too.
   if (PyBytes_CheckExact(value)) {
-    const auto width = static_cast<std::size_t>(Py_SIZE(value));
-    check_pattern_width(width);
-    std::memcpy(out.reset(width), PyBytes_AsString(value), width);
+    read_pattern(PyBytes_AsString(value), static_cast<std::size_t>(Py_SIZE(value)), out);
   } else if (!PyLong_CheckExact(value) && PyObject_CheckBuffer(value) != 0 &&
              !PyUnicode_Check(value)) {
-    read_pattern(module, value, dst, out);
+    read_exported_pattern(module, value, dst, out);
   } else if (PyLong_CheckExact(value) || PyLong_Check(value)) {
     read_integer(value, dst, out);
   } else if (PyFloat_Check(value)) {
@@ -110,12 +109,7 @@ void read_fill_value(state& module, PyObject* value, const view& dst, pattern& o
   } else {
     refuse_type("the value", "a number, or bytes or another buffer", value);
   }
-  if (out.width() == 1) return;
-  if (dst.nbytes % out.width() != 0) {
-    fail(failure::value, "a pattern of ", out.width(), " bytes does not divide the destination's ",
-         dst.nbytes);
-  }
-  out.shorten();
+  fit_pattern(dst, out);
 }
 
 }  // namespace devbuf::python

@@ -1,6 +1,5 @@
 #include "python/gil.hpp"
 
-#include <pthread.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -15,15 +14,6 @@ bool on_main_thread() noexcept { return syscall(SYS_gettid) == getpid(); }
 // A release can drop another Buffer, and that must not unpin inside the wait that caused it.
 constinit thread_local int releasing = 0;
 
-void run_python_chores() noexcept {
-  const bool raising = PyErr_Occurred() != nullptr;
-  saved_exception current = raising ? saved_exception::fetch() : saved_exception();
-  ++releasing;
-  while (chores::python.pending()) chores::python.run();
-  --releasing;
-  if (raising) current.restore();
-}
-
 bool on_event_loop() noexcept {
   saved_exception current = saved_exception::fetch();
   bool running = false;
@@ -35,11 +25,6 @@ bool on_event_loop() noexcept {
   }
   current.restore();
   return running;
-}
-
-PyObject* stop_background_work(PyObject* /*self*/, PyObject* /*unused*/) {
-  without_gil([](interrupter&) { reaper::stop(); });
-  return none().release();
 }
 
 }  // namespace
@@ -55,6 +40,15 @@ void released_gil::poll() {
   const int status = PyErr_CheckSignals();
   thread_ = PyEval_SaveThread();
   check(status);
+}
+
+void run_python_chores() noexcept {
+  const bool raising = PyErr_Occurred() != nullptr;
+  saved_exception current = raising ? saved_exception::fetch() : saved_exception();
+  ++releasing;
+  while (chores::python.pending()) chores::python.run();
+  --releasing;
+  if (raising) current.restore();
 }
 
 void run_chores(unpinning when) noexcept {
@@ -73,8 +67,7 @@ void run_chores(unpinning when) noexcept {
 
 void settle_soon() noexcept {
   static constinit std::atomic<bool> scheduled{false};
-  const bool driver_work = chores::driver.pending() || chores::blocking.pending();
-  if (process_exiting || (!driver_work && !chores::python.pending())) return;
+  if (process_exiting || !chores::any_pending()) return;
   const auto run = [](void*) {
     scheduled = false;
     settle();
@@ -83,20 +76,7 @@ void settle_soon() noexcept {
   const bool prompt = on_main_thread() && Py_IsInitialized() != 0;
   if (prompt && !scheduled.exchange(true) && Py_AddPendingCall(run, nullptr) != 0)
     scheduled = false;
-  if (!prompt || !scheduled || driver_work) reaper::wake();
-}
-
-void install_process_hooks() {
-  static PyMethodDef at_exit{"_stop_background_work", stop_background_work, METH_NOARGS, nullptr};
-  const ref atexit = steal(PyImport_ImportModule("atexit"));
-  call(attribute(atexit.get(), "register").get(), steal(PyCFunction_New(&at_exit, nullptr)).get());
-  if (reaper::run_python_chores) return;
-  pthread_atfork(nullptr, nullptr, reaper::after_fork);
-  reaper::run_python_chores = [] {
-    const PyGILState_STATE before = into_python(PyGILState_Ensure);
-    run_python_chores();
-    PyGILState_Release(before);
-  };
+  reaper::wake();  // the main thread may not run Python again for a long time
 }
 
 }  // namespace devbuf::python

@@ -31,7 +31,7 @@ class released_gil final : public interrupter, immovable {
 
 // `work(interrupter)` must not touch Python objects.
 template <class Work>
-[[gnu::always_inline]] inline decltype(auto) without_gil(Work work) {
+[[gnu::always_inline]] inline decltype(auto) without_gil(const Work& work) {
   released_gil released;
   return work(static_cast<interrupter&>(released));
 }
@@ -40,17 +40,13 @@ enum class unpinning : bool { later, now };
 
 // Runs the chores that have piled up. It keeps any exception that is set.
 void run_chores(unpinning when) noexcept;
+void run_python_chores() noexcept;
 
 [[gnu::always_inline]] inline void settle(unpinning when = unpinning::later) noexcept {
-  if (chores::python.pending() || chores::driver.pending() || chores::blocking.pending()) {
-    run_chores(when);
-  }
+  if (chores::any_pending()) run_chores(when);
 }
 
 // The same from any thread, with or without the GIL, even after Python has gone.
 void settle_soon() noexcept;
-
-// Hooks the background thread into the interpreter, and prepares for fork and exit.
-void install_process_hooks();
 
 }  // namespace devbuf::python

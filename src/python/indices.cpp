@@ -19,6 +19,12 @@ std::ptrdiff_t read_index(PyObject* item, const char* name, std::size_t at) {
 
 template <class Integer>
 void widen(const view& array, const char* name, ssize_array& out) {
+  if constexpr (std::is_same_v<Integer, std::ptrdiff_t>) {
+    if (array.c_contiguous && !array.type.swapped && array.data % alignof(Integer) == 0) {
+      const auto* const first = reinterpret_cast<const Integer*>(array.data);
+      return out.assign(first, first + array.shape[0]);
+    }
+  }
   out.resize(static_cast<std::size_t>(array.shape[0]));
   for (std::size_t i = 0; i < out.size(); ++i) {
     std::array<std::byte, sizeof(Integer)> bytes{};

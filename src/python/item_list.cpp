@@ -1,5 +1,9 @@
 #include "python/item_list.hpp"
 
+#include <cstring>
+
+#include "core/tuning.hpp"
+
 namespace devbuf::python {
 
 bool is_iterable(PyObject* object) {
@@ -38,11 +42,27 @@ std::size_t item_list::add_all(request& work, operand_reader& reader, role side)
   work.regions(side).reserve(size());
   std::size_t total = 0;
   for (std::size_t i = 0; i < size(); ++i) {
-    if (__builtin_add_overflow(total, add_to(work, reader, side, i).nbytes, &total)) {
-      fail(failure::value, "piece ", i, " of ", name_, ": the total size overflows");
-    }
+    add_to_total(total, add_to(work, reader, side, i).nbytes, name_, i);
   }
   return total;
+}
+
+std::size_t item_list::size_if_joined() const noexcept {
+  constexpr std::size_t fewest = 16;
+  if (size() < fewest) return 0;
+  std::size_t total = 0;
+  for (const ref& item : items_) {
+    if (!PyBytes_CheckExact(item.get())) return 0;
+    total += static_cast<std::size_t>(Py_SIZE(item.get()));
+  }
+  return total <= std::min(size() * tuning.joined_piece_max, tuning.joined_bytes_max) ? total : 0;
+}
+
+void item_list::join_into(std::byte* out) const noexcept {
+  for (const ref& item : items_) {
+    const auto bytes = static_cast<std::size_t>(Py_SIZE(item.get()));
+    std::memcpy(std::exchange(out, out + bytes), PyBytes_AsString(item.get()), bytes);
+  }
 }
 
 void item_list::check_unchanged() const {
@@ -51,12 +71,11 @@ void item_list::check_unchanged() const {
   for (std::size_t i = 0; i < std::max(length, size()); ++i) {
     if (i == std::min(length, size()) ||
         (is_list && PyList_GetItem(iterable_, static_cast<Py_ssize_t>(i)) != items_[i].get())) {
-      fail(failure::value, "piece ", i, " of ", name_,
-           ": the list changed while it was being read");
+      fail(failure::value, piece_label(name_, i), ": the list changed while it was being read");
     }
     const auto* const buffer = as_if<buffer_object>(module_, items_[i].get());
     if (buffer && buffer->closed)
-      fail(failure::value, "piece ", i, " of ", name_, ": the Buffer is closed");
+      fail(failure::value, piece_label(name_, i), ": the Buffer is closed");
   }
 }
 

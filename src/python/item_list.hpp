@@ -28,6 +28,10 @@ class item_list : immovable {
   // Adds every item, and returns their total size.
   std::size_t add_all(request& work, operand_reader& reader, role side) const;
 
+  // Their total size if they are all `bytes`, and quicker to join than to plan. Otherwise 0.
+  std::size_t size_if_joined() const noexcept;
+  void join_into(std::byte* out) const noexcept;
+
   // Refuses if code that has run since changed the list or closed an item.
   void check_unchanged() const;
 

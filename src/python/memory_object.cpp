@@ -38,6 +38,7 @@ void memory_object::hold(shared<held_export> exported) noexcept {
 void memory_object::share_memory_of(memory_object& other) {
   keep = other.holder();
   keeps_export = other.keeps_export;
+  has_deleter = other.has_deleter;
   if (keeps_export || source) track(*this);
 }
 

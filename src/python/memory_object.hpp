@@ -6,6 +6,11 @@
 
 namespace devbuf::python {
 
+// Whoever gives up pinned or lent memory expects it back at once.
+inline unpinning unpinning_for(const view& array, bool has_deleter) noexcept {
+  return array.where == place::pinned || has_deleter ? unpinning::now : unpinning::later;
+}
+
 struct export_order {
   bool wanted = true;
   std::optional<stream_handle> consumer;  // none: the host
@@ -15,6 +20,7 @@ struct memory_object : instance {
   shared<owner> keep;
   bool closed = false;
   bool keeps_export = false;  // `keep` is a held_export
+  bool has_deleter = false;   // from the C interface; it can block, as unpinning can
   view array;
   shared<owner> lent;  // for exports that end only when this object does
 
@@ -52,9 +58,7 @@ struct memory_object : instance {
   // Takes note that another library may use the address.
   address give_pointer();
 
-  unpinning when_to_unpin() const noexcept {
-    return array.where == place::pinned ? unpinning::now : unpinning::later;
-  }
+  unpinning when_to_unpin() const noexcept { return unpinning_for(array, has_deleter); }
   int traverse(visitproc visit, void* arg) const;
 };
 

@@ -8,6 +8,7 @@
 #include "python/devices.hpp"
 #include "python/operations.hpp"
 #include "python/port.hpp"
+#include "python/process_hooks.hpp"
 #include "python/ssize_array_type.hpp"
 #include "python/streams.hpp"
 
@@ -35,7 +36,7 @@ void populate(PyObject* module) {
   intern_words(state_of(module));
   for (const auto add : {add_exceptions, add_devices, add_stream_type, add_event_type,
                          add_buffer_type, add_array_type, add_ssize_array_type, add_operations,
-                         add_batches, add_port_type, add_cursor_type}) {
+                         add_batches, add_port_type, add_cursor_type, add_c_api}) {
     add(module);
   }
   static PyMethodDef functions[] = {

@@ -10,12 +10,12 @@ namespace {
 // One object's way through the protocols.
 class importer {
  public:
-  importer(state& module, PyObject* object, imported& out) noexcept
-      : module_(module), object_(object), out_(out) {}
+  importer(state& module, PyObject* object, const type_hints& hints, imported& out) noexcept
+      : module_(module), object_(object), out_(out), hints_(hints) {}
 
   void run() {
-    hints_ = module_.foreign_types.hints_for(module_, object_);
     if (!try_hinted()) try_the_rest();
+    if (hints_.ndarray) module_.ndarrays.learn(object_, out_);
     if (hints_.torch) check_torch();
   }
 
@@ -147,9 +147,14 @@ class importer {
 }  // namespace
 
 void import_foreign(state& module, PyObject* object, imported& out) {
-  if (!PyBytes_CheckExact(object)) return importer(module, object, out).run();
-  describe_bytes(object, out.array);
-  out.keep = held_export::make(object);
+  if (PyBytes_CheckExact(object)) {
+    describe_bytes(object, out.array);
+    out.keep = held_export::make(object);
+    return;
+  }
+  const type_hints hints = module.foreign_types.hints_for(module, object);
+  if (hints.ndarray && module.ndarrays.read(object, out)) return;
+  importer(module, object, hints, out).run();
 }
 
 bool is_operand(state& module, PyObject* object) {

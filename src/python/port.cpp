@@ -36,13 +36,20 @@ class inbox final : public owner {
     if (first) eventfd_write(descriptor, 1);
   }
 
-  std::vector<message> take() {
-    eventfd_t count = 0;
-    eventfd_read(descriptor, &count);
+  std::vector<message> peek() {
     const std::scoped_lock guard(lock_);
-    std::vector<message> taken = messages_;
-    messages_.clear();
-    return taken;
+    return messages_;
+  }
+
+  // Drops the oldest messages. The descriptor stays readable while there are others.
+  void drop(std::size_t count) noexcept {
+    eventfd_t signals = 0;
+    eventfd_read(descriptor, &signals);
+    std::unique_lock guard(lock_);
+    messages_.erase(messages_.begin(), messages_.begin() + static_cast<std::ptrdiff_t>(count));
+    const bool more = !messages_.empty();
+    guard.unlock();
+    if (more) eventfd_write(descriptor, 1);
   }
 
   const int descriptor;
@@ -68,7 +75,7 @@ class notice final : public listener {
 
 inbox& inbox_of(const port_object& self) noexcept { return static_cast<inbox&>(*self.mail); }
 
-constexpr signature<0> new_signature{"Port"};
+constexpr signature<0> new_port_signature{"Port"};
 ref new_port(state& module) {
   fresh<port_object> made(module);
   made->mail = shared<inbox>::make();
@@ -83,7 +90,8 @@ bool watch(port_object& self, PyObject* key, PyObject* target) {
   auto* const given_event = as_if<event_object>(*self.module, target);
   const stream_choice choice = given_event ? stream_choice() : read_stream(*self.module, target);
   return self.begin(key, [&](port_object::wait& pending, shared<listener> whom) {
-    pending.on = given_event ? given_event->source : choice.resolve();
+    uninterrupted promptly;
+    pending.on = given_event ? given_event->source : choice.resolve_all(promptly);
     if (!given_event) {
       pending.receipt = pending.on->notify_when_done(std::move(whom));
       return;
@@ -105,14 +113,18 @@ void cancel(port_object& self, PyObject* key) {
 constexpr signature<0> drain_signature{"Port.drain"};
 ref drain(port_object& self) {
   ref finished = steal(PyList_New(0));
-  for (const auto& [key, problem] : inbox_of(self).take()) {
-    auto over = self.waits.extract(key);
-    if (!over) continue;
-    const port_object::wait& wait = over.mapped();
+  const auto news = inbox_of(self).peek();
+  for (const auto& [key, problem] : news) {
+    const auto over = self.waits.find(key);
+    if (over == self.waits.end()) continue;
+    const port_object::wait& wait = over->second;
     wait.on->settle(wait.receipt, problem);
     ref outcome = problem ? exception_from(*self.module, wait.operation, problem) : none();
     check(PyList_Append(finished.get(), tuple_of(key, std::move(outcome)).get()));
   }
+  // Only now that nothing can fail, or a Future would never hear of its end.
+  for (const inbox::message& each : news) self.waits.erase(each.key);
+  inbox_of(self).drop(news.size());
   return finished;
 }
 
@@ -138,7 +150,7 @@ void add_port_type(PyObject* module) {
   add_type<port_object>(
       module, "devbuf._native.Port",
       {slot(Py_tp_doc, "Port()\n--\n\nTells one event loop of finished work."),
-       slot(Py_tp_new, construct<new_signature, new_port>), slot(Py_tp_methods, methods)});
+       slot(Py_tp_new, construct<new_port_signature, new_port>), slot(Py_tp_methods, methods)});
 }
 
 }  // namespace devbuf::python

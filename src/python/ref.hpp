@@ -86,10 +86,15 @@ inline int check(int status) {
   return status;
 }
 
-// Not Py_RETURN_NONE: with newer headers that skips the count, which older Pythons need.
-inline ref none() noexcept { return ref::borrow(Py_None); }
+// Only the running Python knows whether these are immortal; the macros of its headers may not.
+inline ref singleton(PyObject* object) noexcept {
+  Py_IncRef(object);
+  return ref::adopt(object);
+}
 
-inline ref to_python(bool value) noexcept { return ref::borrow(value ? Py_True : Py_False); }
+inline ref none() noexcept { return singleton(Py_None); }
+
+inline ref to_python(bool value) noexcept { return singleton(value ? Py_True : Py_False); }
 inline ref to_python(std::size_t value) { return steal(PyLong_FromSize_t(value)); }
 inline ref to_python(std::ptrdiff_t value) { return steal(PyLong_FromSsize_t(value)); }
 inline ref to_python(int value) { return steal(PyLong_FromLong(value)); }

@@ -20,7 +20,7 @@ struct ssize_array_object : instance {
 };
 using self_type = ssize_array_object;
 
-constexpr char class_name[] = "SsizeArray";
+constexpr char ssize_array_class[] = "SsizeArray";
 
 // Without a length to go by, an endless iterator has to be cut off somewhere.
 void read_values(PyObject* iterable, ssize_array& out) {
@@ -42,8 +42,8 @@ void read_values(PyObject* iterable, ssize_array& out) {
       iterable, [&](const ref& item) { out.push_back(to_ssize(item.get(), "an item")); }, known);
 }
 
-constexpr signature<1> new_signature{"SsizeArray", {word::iterable}, 0};
-ref new_array(state& module, PyObject* iterable) {
+constexpr signature<1> new_ssize_array_signature{"SsizeArray", {word::iterable}, 0};
+ref new_ssize_array(state& module, PyObject* iterable) {
   fresh<self_type> made(module);
   if (iterable != Py_None) read_values(iterable, made->values);
   return made;
@@ -70,10 +70,7 @@ ref reduce(self_type& self) {
 
 constexpr signature<2> load_signature{"SsizeArray._load", {word::version, word::data}};
 ref load(class_state owner_class, PyObject* version, PyObject* data) {
-  if (const auto found = to_ssize(version, "version"); found != pickle_version) {
-    fail(failure::value, "the pickle has format version ", found, ", and this devbuf reads ",
-         pickle_version, "; upgrade devbuf");
-  }
+  check_pickle_version(version, pickle_version);
   if (!PyBytes_Check(data) || Py_SIZE(data) % 8 != 0) fail(failure::value, "the pickle is damaged");
   fresh<self_type> made(owner_class.module);
   made->values.resize(static_cast<std::size_t>(Py_SIZE(data) / 8));
@@ -114,7 +111,7 @@ ref get(self_type& self, PyObject* key) {
 
 int set(PyObject* object, PyObject* key, PyObject* value) noexcept {
   auto& self = as<self_type>(object);
-  return entry(*self.module, class_name, -1, [&] {
+  return entry(*self.module, ssize_array_class, -1, [&] {
     if (!value) fail(failure::type, "its length is fixed, so items cannot be deleted");
     const selection chosen = select(self, key);
     ssize_array given;
@@ -152,13 +149,13 @@ ref index(self_type& self, PyObject* value, PyObject* start, PyObject* stop) {
               stop == Py_None ? to_python(self.size()).get() : stop);
 }
 
-std::string repr(self_type& self) {
+std::string ssize_array_repr(self_type& self) {
   return concat("SsizeArray(", str_of(as_list(self).get()), ")");
 }
 
 PyObject* compare(PyObject* self, PyObject* other, int operation) noexcept {
   if (Py_TYPE(self) != Py_TYPE(other) || (operation != Py_EQ && operation != Py_NE)) {
-    return ref::borrow(Py_NotImplemented).release();
+    return singleton(Py_NotImplemented).release();
   }
   const bool equal = as<self_type>(self).values == as<self_type>(other).values;
   return to_python(equal == (operation == Py_EQ)).release();
@@ -167,7 +164,7 @@ PyObject* compare(PyObject* self, PyObject* other, int operation) noexcept {
 int export_values(PyObject* object, Py_buffer* out, int flags) noexcept {
   auto& self = as<self_type>(object);
   out->obj = nullptr;
-  return entry(*self.module, class_name, -1, [&] {
+  return entry(*self.module, ssize_array_class, -1, [&] {
     if (view& array = self.exported; array.shape.empty()) {
       array.data = address_of(self.values.data());
       array.type = {.itemsize = sizeof(Py_ssize_t), .kind = element::signed_int};
@@ -197,12 +194,13 @@ void add_ssize_array_type(PyObject* module) {
       {slot(Py_tp_doc,
             "SsizeArray(iterable=())\n--\n\n"
             "A fixed-length, mutable, contiguous sequence of Py_ssize_t, with buffer format 'n'."),
-       slot(Py_tp_new, construct<new_signature, new_array>),
-       slot(Py_tp_repr, slot_call<class_name, repr>), slot(Py_tp_richcompare, compare),
-       slot(Py_tp_hash, PyObject_HashNotImplemented), slot(Py_tp_iter, PySeqIter_New),
-       slot(Py_sq_length, length), slot(Py_sq_item, item),
-       slot(Py_mp_subscript, slot_call<class_name, get, PyObject*>), slot(Py_mp_ass_subscript, set),
-       slot(Py_bf_getbuffer, export_values), slot(Py_tp_methods, methods)});
+       slot(Py_tp_new, construct<new_ssize_array_signature, new_ssize_array>),
+       slot(Py_tp_repr, slot_call<ssize_array_class, ssize_array_repr>),
+       slot(Py_tp_richcompare, compare), slot(Py_tp_hash, PyObject_HashNotImplemented),
+       slot(Py_tp_iter, PySeqIter_New), slot(Py_sq_length, length), slot(Py_sq_item, item),
+       slot(Py_mp_subscript, slot_call<ssize_array_class, get, PyObject*>),
+       slot(Py_mp_ass_subscript, set), slot(Py_bf_getbuffer, export_values),
+       slot(Py_tp_methods, methods)});
   // Python loads this module as it starts, whereas collections.abc would double our import time.
   const ref abc = steal(PyImport_ImportModule("_collections_abc"));
   call(attribute(attribute(abc.get(), "Sequence").get(), "register").get(),

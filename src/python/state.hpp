@@ -4,6 +4,8 @@
 #include <array>
 #include <cstdint>
 
+#include "python/c_api/table.hpp"
+#include "python/protocols/ndarray.hpp"
 #include "python/ref.hpp"
 #include "python/type_cache.hpp"
 
@@ -12,10 +14,11 @@ namespace devbuf::python {
 // clang-format off
 #define DEVBUF_WORDS(X)                                                                            \
   X(copy) X(cuda_stream) X(data) X(descr) X(detach) X(device) X(dl_device) X(dst) X(dst_index)     \
-  X(dsts) X(dtype) X(event_or_stream) X(is_conj) X(is_neg) X(iterable) X(kind) X(later) X(mask)    \
-  X(max_version) X(n) X(name) X(nbytes) X(obj) X(offset) X(ordered) X(owner) X(pieces) X(port) X(exact) X(key) X(writing) X(ptr)      \
-  X(shape) X(spec) X(src) X(src_index) X(srcs) X(start) X(stop) X(stream) X(strides) X(timing)     \
-  X(typestr) X(untyped_storage) X(value) X(version)
+  X(dsts) X(dtype) X(event_or_stream) X(exact) X(header) X(is_conj) X(is_neg) X(iterable) X(key)   \
+  X(kind) X(later) X(mask) X(max_version) X(n) X(name) X(nbytes) X(obj) X(offset) X(ordered)       \
+  X(owner) X(pieces) X(port) X(protocol) X(ptr) X(shape) X(spec) X(src) X(src_index) X(srcs)       \
+  X(start) X(stop) X(stream) X(strides) X(timing) X(typestr) X(untyped_storage) X(value)           \
+  X(version) X(writing)
 #define DEVBUF_DUNDERS(X)                                                                          \
   X(array_interface) X(cuda_array_interface) X(cuda_stream) X(dlpack) X(dlpack_c_exchange_api)     \
   X(dlpack_device)
@@ -48,6 +51,8 @@ struct state {
   std::array<ref, static_cast<std::size_t>(cls::count)> classes;
   std::array<ref, static_cast<std::size_t>(word::count)> words;
   type_cache foreign_types;
+  ndarray_reader ndarrays;
+  c_api::table c_table;
   ref wait_for;  // of the asyncio glue, once something has been awaited
 
   PyObject* operator[](word which) const noexcept {

@@ -6,10 +6,10 @@ namespace {
 
 template <class Work>
 auto with_stream(const stream_object& self, Work work) {
-  return without_gil([&](interrupter& stop) { return work(*self.choice.resolve(), stop); });
+  return without_gil([&](interrupter& stop) { return work(*self.choice.resolve_all(stop), stop); });
 }
 
-constexpr signature<1> new_signature{"Stream", {word::device}, 0};
+constexpr signature<1> new_stream_signature{"Stream", {word::device}, 0};
 ref new_stream(state& module, PyObject* spec) {
   const device_choice where(module, spec);
   fresh<stream_object> made(module);
@@ -18,47 +18,7 @@ ref new_stream(state& module, PyObject* spec) {
   return made;
 }
 
-// Settles as much as can be settled once. What stays open is looked up at each use.
-void bind_handle(stream_object& self, const device_choice& where) {
-  stream_choice& choice = self.choice;
-  const int asked = where.given() ? where.resolve().ordinal : choice.ordinal;
-  if (where.given() && asked == cpu_ordinal) fail(failure::value, "a CUDA stream cannot be on cpu");
-  choice.ordinal = asked;
-  back_ends.gpus();
-  if (asked == cpu_ordinal && is_default(choice.handle.value_or(0))) return;
-  shared<stream> found = choice.resolve();
-  choice.ordinal = found->home.ordinal;
-  if (choice.handle == per_thread_handle || (!is_default(found->handle()) && found->capturing()))
-    return;
-  self.keep = std::move(found);
-  choice.known = self.keep.get();
-}
-
 constexpr signature<2> wrap_signature{"Stream.wrap", {word::obj, word::device}, 1};
-ref wrap(class_state owner_class, PyObject* object, PyObject* spec) {
-  state& module = owner_class.module;
-  if (object == Py_None) refuse_type("obj", "a stream or a handle", object);
-  const stream_choice given = read_stream(module, object);
-  const device_choice where(module, spec);
-  ref result = ref::borrow(object);
-  if (!as_if<stream_object>(module, object) || (where.given() && !given.known)) {
-    fresh<stream_object> made(module);
-    made->choice = given;
-    made->foreign = result;
-    without_gil([&](interrupter&) { bind_handle(*made, where); });
-    PyObject_GC_Track(made.get());
-    result = made;
-  }
-  if (where.given()) {
-    with_stream(as<stream_object>(result.get()), [&](stream& it, interrupter&) {
-      if (const int asked = where.resolve().ordinal; asked != it.home.ordinal) {
-        fail(failure::value, "the stream belongs to ", device_label(it.home.ordinal), ", not ",
-             device_label(asked));
-      }
-    });
-  }
-  return result;
-}
 
 constexpr signature<0> synchronize_signature{"Stream.synchronize"};
 void synchronize(stream_object& self) {
@@ -86,16 +46,12 @@ void wait(stream_object& self, PyObject* other) {
       given_event ? stream_choice() : read_stream(*self.module, other);
   with_stream(self, [&](stream& it, interrupter& stop) {
     if (given_event) return it.wait(*given_event->point, stop);
-    const shared<stream> earlier = given_stream.resolve(it.home.ordinal);
-    if (earlier.get() != &it) it.wait(*earlier->record(false, stop).point, stop);
+    put_behind(it, *given_stream.resolve_all(stop, it.home.ordinal), stop);
   });
 }
 
 stream_handle give_out(stream_object& self) {
-  if (!self.choice.known) return self.choice.handle.value_or(0);
-  const stream_handle own =
-      with_stream(self, [](stream& it, interrupter& stop) { return it.give_out(&stop); });
-  return self.choice.handle.value_or(own);
+  return without_gil([&](interrupter& stop) { return self.choice.give_out(stop); });
 }
 
 constexpr signature<0> protocol_signature{"Stream.__cuda_stream__"};
@@ -107,18 +63,39 @@ ref protocol(stream_object& self) {
 }
 
 int ordinal_of(const stream_object& self) {
-  if (self.choice.known) return self.choice.known->home.ordinal;
-  if (self.choice.ordinal != cpu_ordinal) return self.choice.ordinal;
-  return without_gil([](interrupter&) { return back_ends.gpus().current().ordinal; });
+  return without_gil([&](interrupter&) { return self.choice.home_ordinal(); });
 }
 
-constexpr char class_name[] = "Stream";
-std::string repr(stream_object& self) {
+constexpr char stream_class[] = "Stream";
+std::string stream_repr(stream_object& self) {
   return concat("<devbuf.Stream on ", device_label(ordinal_of(self)),
                 self.choice.handle ? concat(", wrapping ", hex{*self.choice.handle}) : "", ">");
 }
 
 }  // namespace
+
+ref wrap_stream(class_state owner_class, PyObject* object, PyObject* spec) {
+  state& module = owner_class.module;
+  if (object == Py_None) refuse_type("obj", "a stream or a handle", object);
+  const stream_choice given = read_stream(module, object);
+  const device_choice where(module, spec);
+  ref result = ref::borrow(object);
+  if (!as_if<stream_object>(module, object) || (where.given() && !given.known)) {
+    fresh<stream_object> made(module);
+    made->choice = given;
+    made->foreign = result;
+    made->keep = without_gil([&](interrupter&) {
+      return made->choice.bind(where.given() ? &where.resolve() : nullptr);
+    });
+    PyObject_GC_Track(made.get());
+    result = made;
+  }
+  if (where.given()) {
+    const stream_choice& bound = as<stream_object>(result.get()).choice;
+    without_gil([&](interrupter&) { bound.check_belongs_to(where.resolve()); });
+  }
+  return result;
+}
 
 PyObject* await_in_asyncio(PyObject* self) noexcept {
   state& module = *as<instance>(self).module;
@@ -133,8 +110,8 @@ PyObject* await_in_asyncio(PyObject* self) noexcept {
 
 void add_stream_type(PyObject* module) {
   static PyMethodDef methods[] = {
-      def<wrap_signature, wrap>("wrap($type, /, obj, device=None)\n--\n\n"
-                                "A Stream over another library's stream, or over a handle."),
+      def<wrap_signature, wrap_stream>("wrap($type, /, obj, device=None)\n--\n\n"
+                                       "A Stream over another library's stream, or over a handle."),
       def<synchronize_signature, synchronize>(
           "synchronize($self, /)\n--\n\nWaits for the work queued so far, and releases its holds."),
       def<record_signature, record>("record($self, /, *, timing=False)\n--\n\n"
@@ -162,8 +139,8 @@ void add_stream_type(PyObject* module) {
   add_type<stream_object>(
       module, "devbuf.Stream",
       {slot(Py_tp_doc, "Stream(device=None)\n--\n\nA new non-blocking stream. It can be awaited."),
-       slot(Py_tp_new, construct<new_signature, new_stream>),
-       slot(Py_tp_repr, slot_call<class_name, repr>), slot(Py_am_await, await_in_asyncio),
+       slot(Py_tp_new, construct<new_stream_signature, new_stream>),
+       slot(Py_tp_repr, slot_call<stream_class, stream_repr>), slot(Py_am_await, await_in_asyncio),
        slot(Py_tp_methods, methods), slot(Py_tp_getset, properties)});
 }
 

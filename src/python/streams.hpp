@@ -35,6 +35,9 @@ stream_choice read_foreign_stream(state& module, PyObject* object);
   return ours ? ours->choice : read_foreign_stream(module, object);
 }
 
+// Stream.wrap. `spec` may be None.
+ref wrap_stream(class_state owner_class, PyObject* object, PyObject* spec);
+
 // For the am_await slot of both types.
 PyObject* await_in_asyncio(PyObject* self) noexcept;
 

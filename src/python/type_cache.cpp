@@ -6,9 +6,13 @@
 namespace devbuf::python {
 namespace {
 
-bool is_instance(PyObject* object, const char* module_name, const char* class_name) {
+ref loaded_class(const char* module_name, const char* class_name) {
   const ref module = loaded_module(module_name);
-  const ref type = module ? optional_attribute(module.get(), class_name) : ref();
+  return module ? optional_attribute(module.get(), class_name) : ref();
+}
+
+bool is_instance(PyObject* object, const char* module_name, const char* class_name) {
+  const ref type = loaded_class(module_name, class_name);
   return type && PyType_Check(type.get()) &&
          check(into_python([&] { return PyObject_IsInstance(object, type.get()); })) != 0;
 }
@@ -44,6 +48,7 @@ type_hints inspect(state& module, PyObject* object) {
     hints.is_neg = c_function_of(object, module[word::is_neg]);
     hints.untyped_storage = c_function_of(object, module[word::untyped_storage]);
   }
+  hints.ndarray = hints.buffer && loaded_class("numpy", "ndarray").get() == type.get();
   hints.jax = hints.dlpack && is_instance(object, "jax", "Array");
   return hints;
 }

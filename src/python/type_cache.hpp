@@ -23,6 +23,7 @@ struct type_hints {
   bool array_interface = false;
 
   bool byte_container = false;  // bytes, bytearray, memoryview or mmap
+  bool ndarray = false;         // exactly that, and no subclass
   bool torch = false;           // has flags that change what its bytes mean
   bool jax = false;             // immutable, though its capsules do not say so
 

@@ -1,56 +1,144 @@
-// cuGetProcAddress, which serves each function only for the versions that have our signature of it.
-#include <dlfcn.h>
+// cuGetProcAddress. Like a real driver, it gives the signature that a function had at the version
+// asked for, and knows nothing that came after the version it poses as.
+#include <cuda.h>
+#include <cudaTypedefs.h>
 
 #include <algorithm>
-#include <array>
+#include <string_view>
 
 #include "machine.hpp"
 
+namespace test_driver {
 namespace {
 
-struct versioned {
-  const char* name;
-  int first;       // the version that brought the signature which is implemented here
-  int superseded;  // the version that changed it again
-  const char* suffix;
+// The signatures that came after the 12.0 headers. They are not exported, as 12.0 lacks them.
+
+CUresult context_device_13000(CUdevice* device, CUcontext context) {
+  if (!context) return cuCtxGetDevice(device);
+  return api("cuCtxGetDevice", none, [&] { *device = context->device; });
+}
+
+CUresult stream_context_12050(CUstream stream, CUcontext* context, void** green_context) {
+  if (green_context) *green_context = nullptr;
+  return cuStreamGetCtx(stream, context);
+}
+
+CUresult capture_info_12030(CUstream stream, CUstreamCaptureStatus* status, cuuint64_t* id,
+                            CUgraph* graph, const CUgraphNode** dependencies, const void** edges,
+                            std::size_t* count) {
+  if (edges) *edges = nullptr;
+  return cuStreamGetCaptureInfo(stream, status, id, graph, dependencies, count);
+}
+
+// Stands for the old signatures, most of which have 32-bit addresses and sizes.
+CUresult obsolete() {
+  return api(__func__, none,
+             [] { reject(CUDA_ERROR_NOT_SUPPORTED, "an obsolete signature was called"); });
+}
+
+struct entry_point {
+  std::string_view name;
+  int since;
+  void* function;
 };
 
-constexpr int never = 99999;
-constexpr std::array revised{
-    versioned{"cuDeviceTotalMem", 3020, never, "_v2"},
-    versioned{"cuCtxPushCurrent", 4000, never, "_v2"},
-    versioned{"cuCtxPopCurrent", 4000, never, "_v2"},
-    versioned{"cuCtxGetDevice", 2000, 13000, ""},
-    versioned{"cuMemGetInfo", 3020, never, "_v2"},
-    versioned{"cuMemAlloc", 3020, never, "_v2"},
-    versioned{"cuMemFree", 3020, never, "_v2"},
-    versioned{"cuMemHostRegister", 6050, never, "_v2"},
-    versioned{"cuMemHostGetDevicePointer", 3020, never, "_v2"},
-    versioned{"cuMemcpy2DAsync", 3020, never, "_v2"},
-    versioned{"cuStreamDestroy", 4000, never, "_v2"},
-    versioned{"cuStreamGetCtx", 9020, 12050, ""},
-    versioned{"cuStreamGetCaptureInfo", 11030, 12030, "_v2"},
-    versioned{"cuEventElapsedTime", 2000, 12080, ""},
+// The cast has the compiler check the signature against NVIDIA's for that version.
+#define CURRENT(name, since) {#name, since, reinterpret_cast<void*>(PFN_##name##_v##since{name})}
+#define LATER(name, since, function) {#name, since, reinterpret_cast<void*>(function)}
+#define OBSOLETE(name, since) {#name, since, reinterpret_cast<void*>(obsolete)}
+
+// Every version of each function in CUDA 13.0's cudaTypedefs.h, oldest first.
+const entry_point entry_points[] = {
+    CURRENT(cuCtxGetCurrent, 4000),
+    CURRENT(cuCtxGetDevice, 2000),
+    LATER(cuCtxGetDevice, 13000, context_device_13000),
+    OBSOLETE(cuCtxPopCurrent, 2000),
+    CURRENT(cuCtxPopCurrent, 4000),
+    OBSOLETE(cuCtxPushCurrent, 2000),
+    CURRENT(cuCtxPushCurrent, 4000),
+    CURRENT(cuDeviceGet, 2000),
+    CURRENT(cuDeviceGetAttribute, 2000),
+    CURRENT(cuDeviceGetCount, 2000),
+    CURRENT(cuDeviceGetName, 2000),
+    CURRENT(cuDevicePrimaryCtxRetain, 7000),
+    OBSOLETE(cuDeviceTotalMem, 2000),
+    CURRENT(cuDeviceTotalMem, 3020),
+    CURRENT(cuEventCreate, 2000),
+    CURRENT(cuEventElapsedTime, 2000),
+    LATER(cuEventElapsedTime, 12080, cuEventElapsedTime),
+    CURRENT(cuEventQuery, 2000),
+    CURRENT(cuEventRecord, 2000),
+    CURRENT(cuGraphRetainUserObject, 11030),
+    CURRENT(cuLaunchKernel, 4000),
+    OBSOLETE(cuMemAlloc, 2000),
+    CURRENT(cuMemAlloc, 3020),
+    CURRENT(cuMemAllocFromPoolAsync, 11020),
+    CURRENT(cuMemAllocManaged, 6000),
+    OBSOLETE(cuMemFree, 2000),
+    CURRENT(cuMemFree, 3020),
+    CURRENT(cuMemFreeAsync, 11020),
+    CURRENT(cuMemFreeHost, 2000),
+    OBSOLETE(cuMemGetInfo, 2000),
+    CURRENT(cuMemGetInfo, 3020),
+    CURRENT(cuMemHostAlloc, 2020),
+    OBSOLETE(cuMemHostGetDevicePointer, 2020),
+    CURRENT(cuMemHostGetDevicePointer, 3020),
+    OBSOLETE(cuMemHostRegister, 4000),
+    CURRENT(cuMemHostRegister, 6050),
+    CURRENT(cuMemHostUnregister, 4000),
+    CURRENT(cuMemPoolCreate, 11020),
+    OBSOLETE(cuMemcpy2DAsync, 2000),
+    CURRENT(cuMemcpy2DAsync, 3020),
+    CURRENT(cuMemcpyAsync, 4000),
+    CURRENT(cuMemcpyPeerAsync, 4000),
+    CURRENT(cuMemsetD16Async, 3020),
+    CURRENT(cuMemsetD2D8Async, 3020),
+    CURRENT(cuMemsetD32Async, 3020),
+    CURRENT(cuMemsetD8Async, 3020),
+    CURRENT(cuModuleGetFunction, 2000),
+    CURRENT(cuModuleLoadData, 2000),
+    CURRENT(cuPointerGetAttributes, 7000),
+    CURRENT(cuStreamAddCallback, 5000),
+    CURRENT(cuStreamCreate, 2000),
+    OBSOLETE(cuStreamDestroy, 2000),
+    CURRENT(cuStreamDestroy, 4000),
+    OBSOLETE(cuStreamGetCaptureInfo, 10010),
+    CURRENT(cuStreamGetCaptureInfo, 11030),
+    LATER(cuStreamGetCaptureInfo, 12030, capture_info_12030),
+    CURRENT(cuStreamGetCtx, 9020),
+    LATER(cuStreamGetCtx, 12050, stream_context_12050),
+    CURRENT(cuStreamGetId, 12000),
+    CURRENT(cuStreamIsCapturing, 10000),
+    CURRENT(cuStreamQuery, 2000),
+    CURRENT(cuStreamSynchronize, 2000),
+    CURRENT(cuStreamWaitEvent, 3020),
+    CURRENT(cuThreadExchangeStreamCaptureMode, 10010),
+    CURRENT(cuUserObjectCreate, 11030),
+    CURRENT(cuUserObjectRelease, 11030),
 };
+
+#undef CURRENT
+#undef LATER
+#undef OBSOLETE
 
 }  // namespace
+}  // namespace test_driver
 
 // NOLINTNEXTLINE(readability-inconsistent-declaration-parameter-name)
 extern "C" CUresult cuGetProcAddress(const char* name, void** function, int version,
-                                     cuuint64_t /*flags*/,
-                                     CUdriverProcAddressQueryResult* /*status*/) {
-  if (version > test_driver::setting("VERSION", 13000)) return CUDA_ERROR_INVALID_VALUE;
-  std::string symbol = name;
-  const auto* const known =
-      std::ranges::find_if(revised, [&](const versioned& it) { return symbol == it.name; });
-  if (known != revised.end()) {
-    if (version < known->first || version >= known->superseded) {
-      test_driver::violation(symbol + " was asked for at a version with another signature");
-    }
-    symbol += known->suffix;
+                                     cuuint64_t flags, CUdriverProcAddressQueryResult* status) {
+  using namespace test_driver;
+  const int posing_as = setting("VERSION", 13000);
+  if (version > posing_as) return CUDA_ERROR_INVALID_VALUE;
+  if (const CUresult result = injected_result(__func__)) return result;
+  if (flags == CU_GET_PROC_ADDRESS_PER_THREAD_DEFAULT_STREAM) return CUDA_ERROR_NOT_SUPPORTED;
+  *function = nullptr;
+  CUdriverProcAddressQueryResult found = CU_GET_PROC_ADDRESS_SYMBOL_NOT_FOUND;
+  for (const entry_point& each : entry_points) {
+    if (each.name != name || each.since > posing_as) continue;
+    if (each.since <= version) *function = each.function;
+    found = *function ? CU_GET_PROC_ADDRESS_SUCCESS : CU_GET_PROC_ADDRESS_VERSION_NOT_SUFFICIENT;
   }
-  void* const self = dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD);
-  *function = dlsym(self, symbol.c_str());
-  dlclose(self);
+  if (status) *status = found;
   return CUDA_SUCCESS;
 }

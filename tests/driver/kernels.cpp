@@ -52,7 +52,8 @@ namespace {
   CUfunc_st{#name, sizeof(argument), [](const void* job, rank thread) { \
               body(*static_cast<const argument*>(job), thread);         \
             }},
-std::array functions{DEVBUF_KERNELS(TEST_KERNEL)};
+// NOLINTNEXTLINE(bugprone-throwing-static-initialization): it is constinit
+constinit std::array functions{DEVBUF_KERNELS(TEST_KERNEL)};
 #undef TEST_KERNEL
 
 }  // namespace

@@ -22,11 +22,18 @@ void count(std::map<std::string, long, std::less<>>& counts, const char* name) {
   ++(known == counts.end() ? counts[name] : known->second);
 }
 
-void apply_injection(const char* name) {
-  injection& next = the_machine().injected;
-  const bool matches = next.function.empty() ? next.thread == this_thread() : next.function == name;
-  if (next.countdown < 0 || !matches) return;
-  if (--next.countdown < 0) throw refusal{next.code};
+CUresult apply_injection(const char* name) {
+  machine& self = the_machine();
+  injection& next = self.injected;
+  const bool matches = next.function.empty() ? next.thread == 0 || next.thread == this_thread()
+                                             : next.function == name;
+  if (next.countdown < 0 || !matches) return CUDA_SUCCESS;
+  if (--next.countdown >= 0) return CUDA_SUCCESS;
+  if (next.sticky) {
+    self.fault = next.code;
+    self.changed.notify_all();
+  }
+  return next.code;
 }
 
 }  // namespace
@@ -53,6 +60,11 @@ void reject(CUresult code, const std::string& why) {
 
 CUcontext current_context() { return context_stack.empty() ? nullptr : context_stack.back(); }
 
+CUresult injected_result(const char* name) {
+  const std::scoped_lock guard(the_machine().mutex);
+  return apply_injection(name);
+}
+
 CUresult api(const char* name, int rules, const std::function<void()>& body) {
   machine& self = the_machine();
   if (self.initialised && self.process != getpid()) {
@@ -65,17 +77,18 @@ CUresult api(const char* name, int rules, const std::function<void()>& body) {
     count(self.calls, name);
     if (this_thread() == self.process) count(self.main_thread_calls, name);
     if (in_callback) reject(CUDA_ERROR_NOT_PERMITTED, name + std::string(" in a callback"));
-    if ((rules & never_fails) == 0) apply_injection(name);
+    CUresult result = (rules & never_fails) == 0 ? apply_injection(name) : CUDA_SUCCESS;
     if ((rules & needs_context) != 0) {
       if (!current_context())
         reject(CUDA_ERROR_INVALID_CONTEXT, name + std::string(" with no context"));
-      if (self.fault != CUDA_SUCCESS) return self.fault;
+      if (self.fault != CUDA_SUCCESS) result = self.fault;
     }
+    if (result != CUDA_SUCCESS && (rules & releases) == 0) return result;
     if ((rules & unsafe_in_capture) != 0 && capture_mode != CU_STREAM_CAPTURE_MODE_RELAXED) {
       for (const auto& each : self.queues) spoil_capture(*each, name);
     }
     body();
-    return CUDA_SUCCESS;
+    return result;
   } catch (const refusal& refused) {
     return refused.code;
   }
@@ -90,13 +103,14 @@ extern "C" {
 
 CUresult cuDriverGetVersion(int* version) {
   *version = setting("VERSION", 13000);
-  return CUDA_SUCCESS;
+  return injected_result(__func__);
 }
 
 CUresult cuInit(unsigned /*flags*/) {
   machine& self = the_machine();
   if (const int result = setting("INIT_RESULT", 0)) return static_cast<CUresult>(result);
   if (self.initialised) return self.process == getpid() ? CUDA_SUCCESS : CUDA_ERROR_NOT_INITIALIZED;
+  if (const CUresult result = injected_result(__func__)) return result;
   const std::scoped_lock guard(self.mutex);
   self.process = getpid();
   for (const int i : {0, 1}) self.legacy[i] = make_queue(&self.primary[i], false);
@@ -128,6 +142,9 @@ CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute which, CUdevice /*d
       case CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED: *value = setting("POOLS", 1); break;
       case CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM:
         *value = setting("HOST_POINTERS", 1);
+        break;
+      case CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS_USES_HOST_PAGE_TABLES:
+        *value = setting("HOST_PAGE_TABLES", 0);
         break;
       default: reject(CUDA_ERROR_INVALID_VALUE, "an attribute that the test driver lacks");
     }
@@ -195,6 +212,32 @@ int test_fail(const char* function, long after_calls, int code) {
   const std::scoped_lock guard(the_machine().mutex);
   const injection next{function, after_calls, static_cast<CUresult>(code), this_thread()};
   return std::exchange(the_machine().injected, next).countdown < 0 ? 1 : 0;
+}
+
+// Counts the calls of all threads. A sticky failure is the start of a device fault.
+void test_fail_anywhere(long after_calls, int code, int sticky) {
+  const std::scoped_lock guard(the_machine().mutex);
+  the_machine().injected = {"", after_calls, static_cast<CUresult>(code), 0, sticky != 0};
+}
+
+void test_stall(int stalled) {
+  const std::scoped_lock guard(the_machine().mutex);
+  the_machine().stalled = stalled != 0;
+}
+
+void test_drain() {
+  const std::scoped_lock guard(the_machine().mutex);
+  drain();
+}
+
+int test_events(int device, int timing) {
+  const std::scoped_lock guard(the_machine().mutex);
+  return the_machine().events[device][timing];
+}
+
+int test_streams_and_user_objects() {
+  const std::scoped_lock guard(the_machine().mutex);
+  return static_cast<int>(the_machine().streams.size()) + the_machine().user_objects;
 }
 
 void test_fault(int code) {

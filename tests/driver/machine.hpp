@@ -104,7 +104,8 @@ struct injection {
   std::string function;  // empty: any, on the thread that asked
   long countdown = -1;
   CUresult code = CUDA_SUCCESS;
-  long thread = 0;
+  long thread = 0;  // 0: any
+  bool sticky = false;
 };
 
 struct machine {
@@ -119,6 +120,10 @@ struct machine {
   std::size_t capacity = std::size_t{8} << 30;
   std::shared_ptr<queue> legacy[2];
   std::set<CUstream> streams;
+  std::map<std::pair<long, int>, std::shared_ptr<queue>> per_thread;  // by thread and device
+  int events[2][2] = {};                                              // by device and timing
+  int user_objects = 0;
+  bool stalled = false;  // no query finds work over
   std::vector<std::shared_ptr<queue>> queues;
   std::vector<CUuserObject> dead_objects;
 
@@ -146,7 +151,11 @@ enum rules : std::uint8_t {
   needs_context = 1,  // and reports a sticky fault
   unsafe_in_capture = 2,
   never_fails = 4,
+  releases = 8,  // so it takes effect even if it reports a failure
 };
+
+// For the calls that need no cuInit: the failure that a test asked for, if it is their turn.
+CUresult injected_result(const char* name);
 
 // Every entry point runs its body through this, under the machine's lock.
 CUresult api(const char* name, int rules, const std::function<void()>& body);
@@ -165,6 +174,7 @@ void enqueue(const std::shared_ptr<queue>& on, operation next);
 void spoil_capture(queue& on, const char* by);
 bool query(const point& at);
 void wait(const point& at);
+void drain();
 void start_callback_thread();
 
 }  // namespace test_driver

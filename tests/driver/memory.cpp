@@ -131,7 +131,7 @@ CUresult cuMemAllocManaged(CUdeviceptr* start, std::size_t size, unsigned /*flag
 }
 
 CUresult cuMemFree(CUdeviceptr start) {
-  return api(__func__, allocating | never_fails,
+  return api(__func__, allocating | releases,
              [&] { release(start, {memory_kind::device, memory_kind::managed}); });
 }
 
@@ -141,7 +141,7 @@ CUresult cuMemHostAlloc(void** start, std::size_t size, unsigned /*flags*/) {
 }
 
 CUresult cuMemFreeHost(void* start) {
-  return api(__func__, allocating | never_fails,
+  return api(__func__, allocating | releases,
              [&] { release(reinterpret_cast<CUdeviceptr>(start), {memory_kind::pinned}); });
 }
 
@@ -161,7 +161,7 @@ CUresult cuMemHostRegister(void* pointer, std::size_t size, unsigned flags) {
 }
 
 CUresult cuMemHostUnregister(void* start) {
-  return api(__func__, allocating | never_fails,
+  return api(__func__, allocating | releases,
              [&] { release(reinterpret_cast<CUdeviceptr>(start), {memory_kind::registered}); });
 }
 
@@ -196,7 +196,7 @@ CUresult cuMemAllocFromPoolAsync(CUdeviceptr* start, std::size_t size, CUmemoryP
 }
 
 CUresult cuMemFreeAsync(CUdeviceptr start, CUstream stream) {
-  return api(__func__, allocating | never_fails, [&] {
+  return api(__func__, allocating | releases, [&] {
     enqueue(queue_in_context(stream), {[start] { release(start, {memory_kind::pooled}); }});
   });
 }

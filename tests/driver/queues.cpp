@@ -123,9 +123,12 @@ std::shared_ptr<queue> queue_of(CUstream stream) {
   if (!current_context()) reject(CUDA_ERROR_INVALID_CONTEXT, "a default stream with no context");
   const int device = current_context()->device;
   if (stream != CU_STREAM_PER_THREAD) return self.legacy[device];
-  static thread_local std::shared_ptr<queue> own[2];
-  if (!own[device]) own[device] = make_queue(current_context(), true);
-  return own[device];
+  // Not a thread's own variable, whose destructor would run outside the machine's lock.
+  static long threads = 0;
+  static thread_local const long number = ++threads;
+  std::shared_ptr<queue>& own = self.per_thread[{number, device}];
+  if (!own) own = make_queue(current_context(), true);
+  return own;
 }
 
 std::shared_ptr<queue> queue_in_context(CUstream stream) {
@@ -164,6 +167,7 @@ void enqueue(const std::shared_ptr<queue>& on, operation next) {
 // The first query about any work finds it unfinished.
 bool query(const point& at) {
   if (reached(at)) return true;
+  if (the_machine().stalled) return false;
   if (at.in->asked < at.count) {
     at.in->asked = at.count;
     return false;
@@ -177,6 +181,13 @@ void wait(const point& at) {
   machine& self = the_machine();
   while (!advance(at)) self.changed.wait_for(self.mutex, gate_poll);
   if (self.fault != CUDA_SUCCESS) throw refusal{self.fault};
+}
+
+void drain() {
+  machine& self = the_machine();
+  for (const auto& each : std::vector(self.queues)) {
+    while (!advance({each, each->issued()})) self.changed.wait_for(self.mutex, gate_poll);
+  }
 }
 
 }  // namespace test_driver

@@ -19,8 +19,9 @@ void report(bool over) {
   if (!over) throw refusal{CUDA_ERROR_NOT_READY};
 }
 
-void release(CUuserObject object) {
+void release_object(CUuserObject object) {
   if (--object->references != 0) return;
+  --the_machine().user_objects;
   the_machine().dead_objects.push_back(object);
   start_callback_thread();
 }
@@ -43,7 +44,7 @@ CUresult cuStreamCreate(CUstream* stream, unsigned flags) {
 }
 
 CUresult cuStreamDestroy(CUstream stream) {
-  return api(__func__, never_fails, [&] {
+  return api(__func__, releases, [&] {
     queue_of(stream);
     the_machine().streams.erase(stream);
     delete stream;
@@ -97,6 +98,7 @@ CUresult cuStreamGetCtx(CUstream stream, CUcontext* context) {
 CUresult cuEventCreate(CUevent* event, unsigned flags) {
   return api(__func__, needs_context, [&] {
     *event = new CUevent_st{current_context(), (flags & CU_EVENT_DISABLE_TIMING) == 0};
+    ++the_machine().events[current_context()->device][(*event)->timing ? 1 : 0];
   });
 }
 
@@ -154,7 +156,7 @@ CUresult cuStreamGetCaptureInfo(CUstream stream, CUstreamCaptureStatus* status, 
                                 std::size_t* /*count*/) {
   return api(__func__, none, [&] {
     *status = status_of(*queue_of(stream));
-    *graph = queue_of(stream)->capture;
+    if (graph) *graph = queue_of(stream)->capture;
   });
 }
 
@@ -172,12 +174,14 @@ CUresult cuStreamEndCapture(CUstream stream, CUgraph* graph) {
 
 CUresult cuUserObjectCreate(CUuserObject* object, void* data, CUhostFn destroy, unsigned references,
                             unsigned /*flags*/) {
-  return api(__func__, needs_context,
-             [&] { *object = new CUuserObject_st{destroy, data, references}; });
+  return api(__func__, needs_context, [&] {
+    *object = new CUuserObject_st{destroy, data, references};
+    ++the_machine().user_objects;
+  });
 }
 
 CUresult cuUserObjectRelease(CUuserObject object, unsigned /*count*/) {
-  return api(__func__, never_fails, [&] { release(object); });
+  return api(__func__, releases, [&] { release_object(object); });
 }
 
 CUresult cuGraphRetainUserObject(CUgraph graph, CUuserObject object, unsigned /*count*/,
@@ -206,7 +210,7 @@ CUresult cuGraphLaunch(CUgraphExec executable, CUstream stream) {
 
 CUresult cuGraphDestroy(CUgraph graph) {
   return api(__func__, needs_context, [&] {
-    std::ranges::for_each(graph->objects, release);
+    std::ranges::for_each(graph->objects, release_object);
     delete graph;
   });
 }

@@ -22,6 +22,7 @@ const allocation* check_range(CUdeviceptr at, std::size_t size, bool peer = fals
 
 void copy(CUdeviceptr dst, CUdeviceptr src, std::size_t size, CUstream stream, bool peer = false) {
   constexpr std::size_t inline_limit = 64 << 10;
+  static const bool reads_in_place = setting("HOST_PAGE_TABLES", 0) != 0;
   const auto on = queue_in_context(stream);
   const allocation* const to = check_range(dst, size, peer);
   const allocation* const from = check_range(src, size, peer);
@@ -34,6 +35,10 @@ void copy(CUdeviceptr dst, CUdeviceptr src, std::size_t size, CUstream stream, b
     return;
   }
   spoil_capture(*on, "a copy of pageable memory");
+  if (to && !to->on_host() && !from && reads_in_place) {
+    enqueue(on, {[=] { std::memcpy(reach(dst, size, true), host_src, size); }});
+    return;
+  }
   if (to && !to->on_host() && size <= inline_limit) {
     enqueue(on, {[=, saved = std::vector(host_src, host_src + size)] {
               std::memcpy(reach(dst, size, true), saved.data(), size);

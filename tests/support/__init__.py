@@ -18,6 +18,19 @@ ROOT = Path(__file__).resolve().parents[2]
 BUILD = Path(os.environ["DEVBUF_TEST_BUILD"]) if "DEVBUF_TEST_BUILD" in os.environ else None
 ON_TEST_DRIVER = BUILD is not None and not os.environ.get("DEVBUF_TEST_GPU")
 PATIENCE = 10
+SLOW = os.environ.get("DEVBUF_TEST_SLOW") == "1"
+
+
+def slow(test):
+    """Marks a test that takes minutes or gigabytes."""
+    import pytest  # not at the top, where every child process would pay for it
+
+    mark = pytest.mark.skipif(True, reason="slow; set DEVBUF_TEST_SLOW=1")
+    return (pytest.mark.timeout(3600) if SLOW else mark)(test)
+
+
+def resident_bytes():
+    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGESIZE")
 
 
 def noise(size, seed=0):

@@ -177,7 +177,7 @@ class Controls:
     """The test driver's log and faults."""
 
     def __init__(self):
-        self.library = library()
+        self.library = ctypes.CDLL("libcuda.so.1")
         self.library.test_take_violations.restype = ctypes.c_char_p
         for name in ("test_calls", "test_set_capacity", "test_bytes_in_use"):
             getattr(self.library, name).restype = ctypes.c_long
@@ -197,12 +197,35 @@ class Controls:
         """Fails one call: of that function, or else any on this thread."""
         self.library.test_fail(function.encode(), ctypes.c_long(after), code)
 
+    def fail_anywhere(self, after, *, code=999, sticky=False):
+        """Fails one call, counting those of every thread, or begins a device fault there."""
+        self.library.test_fail_anywhere(ctypes.c_long(after), code, sticky)
+
     def stop_failing(self):
         """Returns whether the failure happened."""
         return bool(self.library.test_fail(b"", ctypes.c_long(-1), 0))
 
     def fault(self, code=700):
         self.library.test_fault(code)
+
+    @contextlib.contextmanager
+    def stalled(self):
+        """Meanwhile no query finds queued work over."""
+        self.library.test_stall(True)
+        try:
+            yield
+        finally:
+            self.library.test_stall(False)
+
+    def drain(self):
+        """Runs all queued work, unknown to devbuf."""
+        self.library.test_drain()
+
+    def events(self, ordinal, *, timing):
+        return self.library.test_events(ordinal, timing)
+
+    def streams_and_user_objects(self):
+        return self.library.test_streams_and_user_objects()
 
     @contextlib.contextmanager
     def capacity(self, size):

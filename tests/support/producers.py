@@ -172,3 +172,34 @@ class Only:
         self.array = array
         for name in names:
             setattr(self, name, getattr(array, name))
+
+
+class PyBuffer(ctypes.Structure):
+    _fields_ = (
+        ("buf", pointer),
+        ("obj", pointer),
+        ("len", ctypes.c_ssize_t),
+        ("itemsize", ctypes.c_ssize_t),
+        ("readonly", ctypes.c_int),
+        ("ndim", ctypes.c_int),
+        ("format", c_char_p),
+        ("shape", POINTER(ctypes.c_ssize_t)),
+        ("strides", POINTER(ctypes.c_ssize_t)),
+        ("suboffsets", pointer),
+        ("internal", pointer),
+    )
+
+
+get_buffer = python_api(
+    "PyObject_GetBuffer", ctypes.c_int, ctypes.py_object, POINTER(PyBuffer), ctypes.c_int
+)
+release_buffer = python_api("PyBuffer_Release", None, POINTER(PyBuffer))
+_view_of = python_api("PyMemoryView_FromBuffer", ctypes.py_object, POINTER(PyBuffer))
+
+
+def one_item(format, itemsize):
+    """A memoryview of one zeroed item, which claims any format at all."""
+    memory = ctypes.create_string_buffer(itemsize + 1)
+    described = PyBuffer(ctypes.addressof(memory), None, itemsize, itemsize, 0, 0, format)
+    _immortal.append((memory, described))
+    return _view_of(described)

@@ -1,23 +1,23 @@
 """Measures devbuf beside the raw driver, cuda.core, CuPy and PyTorch. See docs/benchmarks.md."""
 
 import argparse
-import dataclasses
-import gc
-import json
 import re
 import sys
-import warnings
 from pathlib import Path
 
 import bandwidth
 import batches
 import calls
+import job_checkpoint
+import job_kv
+import job_server
 import messages
 import sweeps
-from harness import Case, measure, print_table
 from peers import Peers
 
-import devbuf
+from devbuf._bench.cases import counts
+from devbuf._bench.harness import Case
+from devbuf._bench.report import report
 
 ANYWHERE = {"cpu": calls.cpu, "import": calls.imports}
 ON_GPU = {
@@ -26,23 +26,29 @@ ON_GPU = {
     "bandwidth": bandwidth.bandwidth,
     "pageable": bandwidth.pageable,
     "batches": batches.batches,
+    "counts": counts,
     "blocks": batches.blocks,
     "messages": messages.messages,
 }
+JOBS = {"kv": job_kv.kv, "checkpoint": job_checkpoint.checkpoint, "server": job_server.serving}
 SWEEPS = {
     "sweep-staging": sweeps.staging,
     "sweep-pieces": sweeps.pieces,
     "sweep-kernels": sweeps.kernels,
 }
-GROUPS = {**ANYWHERE, **ON_GPU, **SWEEPS}
+GROUPS = {**ANYWHERE, **ON_GPU, **JOBS, **SWEEPS}
 
 
-def results_of(group, peers, pattern):
-    for case in GROUPS[group](peers):
-        if not isinstance(case, Case):
-            yield case
-        elif re.search(pattern, case.name):
-            yield list(measure(case, peers.absent, peers.idle))
+def chosen(peers, options):
+    for group in options.groups or [*ANYWHERE, *ON_GPU, *JOBS]:
+        if group not in ANYWHERE and not peers.device.is_cuda:
+            print(f"skipped {group}: no GPU", file=sys.stderr)
+        elif group in JOBS and "PyTorch" in peers.absent:
+            print(f"skipped {group}: no PyTorch", file=sys.stderr)
+        else:
+            for case in GROUPS[group](peers):
+                if not isinstance(case, Case) or re.search(options.match, case.name):
+                    yield case
 
 
 def main():
@@ -59,31 +65,8 @@ def main():
     if unknown := set(options.groups) - set(GROUPS):
         parser.error(f"unknown group: {', '.join(sorted(unknown))}")
 
-    warnings.simplefilter("ignore")
-    peers = Peers()
-    gc.freeze()  # so that the collection before each case is quick
-    peers.messages = options.messages
-    device = devbuf.default_device()
-    print(f"{device} ({device.name}), {device._report()['threads']} threads", file=sys.stderr)
-    for library, reason in peers.absent.items():
-        print(f"skipped {library}: {reason}", file=sys.stderr)
-
-    quiet, everything = str(options.json) == "-", []
-    for group in options.groups or [*ANYWHERE, *ON_GPU]:
-        if not peers.has_gpu and group not in ANYWHERE:
-            print(f"skipped {group}: no GPU", file=sys.stderr)
-            continue
-        for results in results_of(group, peers, options.match):
-            everything += map(dataclasses.asdict, results)
-            if not quiet:
-                print_table(results)
-    report = json.dumps(
-        {"device": device.name, "skipped": peers.absent, "results": everything}, indent=1
-    )
-    if quiet:
-        print(report)
-    elif options.json:
-        options.json.write_text(report)
+    peers = Peers(options)
+    report(peers, chosen(peers, options), options.json)
 
 
 main()

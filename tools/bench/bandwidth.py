@@ -4,50 +4,16 @@ import mmap
 import tempfile
 
 import numpy as np
-from harness import Case, library_of
-from peers import GIB, MIB, contents, noise, size_name
+from peers import noise
 
 import devbuf
-
-WAITS = {"devbuf": "s", "cuda.core": "ks", "CuPy": "cs", "PyTorch": "ts"}
-
-
-def waiting(sides):
-    """Ends each side with a wait for its own stream."""
-    endings = {
-        name: f"; {stream}.{'sync' if stream == 'ks' else 'synchronize'}()"
-        for name, stream in WAITS.items()
-    }
-    return {side: code + endings.get(library_of(side), "") for side, code in sides.items()}
+from devbuf._bench import cases
+from devbuf._bench.cases import GIB, MIB
 
 
-def transfer(name, names, sides, dst, expected, **options):
-    return Case(
-        name,
-        names,
-        waiting(sides),
-        clear=lambda: devbuf.fill(dst, b"\0"),
-        check=lambda: np.array_equal(contents(dst), expected),
-        nbytes=expected.nbytes,
-        **options,
-    )
-
-
-def copy_case(name, peers, dst, src, expected, **options):
-    to_gpu, from_gpu = (devbuf.asarray(it).cuda for it in (dst, src))
-    sides = {
-        "devbuf": "devbuf.copy(dst, src, stream=s)",
-        "C": f"raw.copy({{n}}, p_dst, p_src, {expected.nbytes}, wait=True)",
-        "CuPy": "c_src.get(cs, out=c_dst, blocking=False)"
-        if not to_gpu
-        else "cupy.copyto(c_dst, c_src)"
-        if from_gpu
-        else "c_dst.set(c_src, cs)",
-        "PyTorch": "t_dst.copy_(t_src, True)",
-    }
-    if isinstance(dst, devbuf.Buffer) and isinstance(src, devbuf.Buffer):
-        sides["cuda.core"] = "k_dst.copy_from(k_src, stream=ks)"
-    return transfer(name, peers.scope(dst=dst, src=src), sides, dst, expected, **options)
+def beside_c(case):
+    case.sides["C"] = f"raw.copy({{n}}, p_dst, p_src, {case.nbytes}, wait=True)"
+    return case
 
 
 def bandwidth(peers):
@@ -64,13 +30,13 @@ def bandwidth(peers):
         "CuPy": f"c_dst.data.memset_async(7, {GIB}, cs)",
         "PyTorch": "t_dst.fill_(7)",
     }
-    yield transfer(
+    yield peers.transfer(
         "fill 1 GiB", peers.scope(dst=first), sides, first, np.full(GIB, 7, np.uint8), seconds=0.05
     )
     for width in (8, 12, 16):
         size = GIB // width * width
         names = {**peers.scope(dst=first[:size]), "pattern": data[:width].tobytes()}
-        filled = transfer(
+        filled = peers.transfer(
             f"fill 1 GiB with {width} B",
             names,
             {"devbuf": "dst.fill(pattern, stream=s)"},
@@ -82,14 +48,16 @@ def bandwidth(peers):
         yield filled
 
     pinned.copy_from(data)
-    yield copy_case("1 GiB from pinned memory", peers, first, pinned, data)
-    yield copy_case("1 GiB to pinned memory", peers, pinned, first, data)
-    yield copy_case("1 GiB device to device", peers, second, first, data, seconds=0.05)
+    yield beside_c(cases.copy_case(peers, "1 GiB from pinned memory", first, pinned, data))
+    yield beside_c(cases.copy_case(peers, "1 GiB to pinned memory", pinned, first, data))
+    yield beside_c(
+        cases.copy_case(peers, "1 GiB device to device", second, first, data, seconds=0.05)
+    )
     with tempfile.TemporaryFile() as file:
         file.write(data)
         file.flush()
-        mapping = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY), np.uint8)
-        yield copy_case("1 GiB from a mapped file", peers, first, mapping, data)
+        mapping = devbuf.Buffer.wrap(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
+        yield beside_c(cases.copy_case(peers, "1 GiB from a mapped file", first, mapping, data))
 
     if "torch" in peers.names:
         names = peers.scope(dst=first[:MIB], src=data[:MIB])
@@ -97,7 +65,7 @@ def bandwidth(peers):
             "devbuf": "dst.copy_from(src, stream=ts_wrapped)",
             "PyTorch": "t_dst.copy_(t_src, True)",
         }
-        busy = transfer(
+        busy = peers.transfer(
             "1 MiB from pageable memory behind 1 s of work, to return",
             names,
             {},
@@ -106,15 +74,9 @@ def bandwidth(peers):
             seconds=0,
         )
         busy.sides, busy.nbytes, busy.before = sides, 0, "torch.cuda._sleep(2_000_000_000)"
+        busy.samples = 3
         yield busy
 
 
 def pageable(peers):
-    data, back, buffer = noise(GIB), np.empty(GIB, np.uint8), devbuf.Buffer(GIB)
-    for size in (4**power for power in range(4, 16)):
-        options = {"burst": max(1, min(20, 64 * MIB // size)), "seconds": 0.06}
-        name, part = size_name(size), data[:size]
-        yield copy_case(f"{name} from pageable memory", peers, buffer[:size], part, part, **options)
-        yield copy_case(
-            f"{name} to pageable memory", peers, back[:size], buffer[:size], part, **options
-        )
+    return map(beside_c, cases.pageable(peers))

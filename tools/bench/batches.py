@@ -3,37 +3,13 @@
 import mmap
 
 import numpy as np
-from bandwidth import transfer, waiting
-from harness import Case
-from peers import KIB, contents, noise, size_name
+from peers import contents, noise
 
 import devbuf
+from devbuf._bench.cases import BATCH, KIB, pair_case, size_name
+from devbuf._bench.harness import Case
 
-
-def spaced(whole, count, size):
-    """Pieces with gaps between them, so that none can be merged."""
-    return [whole[2 * size * i : 2 * size * i + size] for i in range(count)]
-
-
-def pair_case(peers, count, size, dst_kind, src_kind, sides, *, name="", wait=True, **options):
-    data = noise(2 * count * size)
-    expected = data.reshape(count, 2, size).copy()
-    expected[:, 1] = 0
-    dst, src = devbuf.Buffer(data.size, kind=dst_kind), devbuf.Buffer(data.size, kind=src_kind)
-    src.copy_from(data)
-    pieces = {"dsts": spaced(dst, count, size), "srcs": spaced(src, count, size)}
-    alone = all(side.startswith("devbuf") for side in sides)
-    names = {**peers.names, **pieces} if alone else peers.scope(**pieces)
-    title = f"{count:,} x {size_name(size)}, {src_kind} to {dst_kind}{name}"
-    case = transfer(title, names, sides, dst, expected.ravel(), **options)
-    case.nbytes = count * size if wait else 0
-    if not wait:
-        case.sides = sides
-    return case
-
-
-BATCH = "devbuf.copy_batch(dsts, srcs, stream=s)"
-LOOP = "for a, b in zip(dsts, srcs): devbuf.copy(a, b, stream=s)\npass"
+LOOP = "for a, b in zip(dsts, srcs): devbuf.copy(a, b, stream=s)"
 
 
 def batches(peers):
@@ -45,7 +21,7 @@ def batches(peers):
         }
         if kinds == ("device", "device") and "torch" in peers.names:
             sides["devbuf, tensors"] = "devbuf.copy_batch(t_dsts, t_srcs, stream=s)"
-        yield pair_case(peers, 1000, 256, *kinds, sides, burst=10)
+        yield pair_case(peers, 1000, 256, kinds, peers.waiting(sides), burst=10)
 
     for count, size, as_bytes in [
         (1000, 256, True),
@@ -68,9 +44,9 @@ def batches(peers):
             names["pairs"] = list(
                 zip(names["t_dst"].split(size), map(names["torch"].from_numpy, pieces))
             )
-            sides["PyTorch, a copy each"] = "for a, b in pairs: a.copy_(b, True)\npass"
+            sides["PyTorch, a copy each"] = "for a, b in pairs: a.copy_(b, True)"
         what = "bytes" if as_bytes else "NumPy arrays"
-        yield transfer(
+        yield peers.transfer(
             f"gather {count} x {size_name(size)} of {what}",
             names,
             sides,
@@ -79,16 +55,16 @@ def batches(peers):
             burst=10 if count == 1000 else 1,
         )
 
-    for src_kind in ("pinned", "device"):
-        sides = {"devbuf": BATCH, "devbuf copy": "devbuf.copy(dsts[0], srcs[0], stream=s)"}
-        options = {"name": ", to enqueue", "wait": False, "burst": 50, "seconds": 0.05}
-        yield pair_case(peers, 1, 256, "device", src_kind, sides, **options)
-        for count in (2, 3, 4, 8):
-            sides = {"devbuf": BATCH, "devbuf, a copy each": LOOP}
-            yield pair_case(peers, count, 256, "device", src_kind, sides, **options)
-            yield pair_case(peers, count, 256, "device", src_kind, sides, burst=10, seconds=0.05)
-    for count in (10_000, 100_000, 1_000_000):
-        yield pair_case(peers, count, 256, "device", "pinned", {"devbuf": BATCH})
+    for kinds in [("device", "pinned"), ("device", "device")]:
+        for count in (1, 2, 3, 4, 8):
+            each = LOOP if count > 1 else "devbuf.copy(dsts[0], srcs[0], stream=s)"
+            sides = {"devbuf": BATCH, "devbuf, a copy each": each}
+            case = pair_case(peers, count, 256, kinds, sides, burst=50, seconds=0.05)
+            case.name += ", to enqueue"
+            yield case
+            yield pair_case(peers, count, 256, kinds, peers.waiting(sides), burst=10, seconds=0.05)
+    for count in (100_000, 1_000_000):
+        yield pair_case(peers, count, 256, ("device", "pinned"), peers.waiting({"devbuf": BATCH}))
 
     rows = 4 << 20
     table, column, data = devbuf.Buffer(64 * rows), devbuf.Buffer(4 * rows), noise(64 * rows)
@@ -100,7 +76,7 @@ def batches(peers):
     }
     names = peers.scope(dst=column.view("float32"), src=table.view("float32", (rows, 16))[:, 3])
     expected = data.reshape(rows, 64)[:, 12:16].ravel()
-    yield transfer(
+    yield peers.transfer(
         "a column of 4 Mi floats at a 64 B pitch", names, sides, column, expected, seconds=0.05
     )
 
@@ -142,7 +118,7 @@ def block_cases(peers, layers, page, real_layout):
         yield Case(
             f"{title}, {way}",
             names,
-            waiting({"devbuf": f"devbuf.copy_blocks({arguments}, stream=s)"}),
+            peers.waiting({"devbuf": f"devbuf.copy_blocks({arguments}, stream=s)"}),
             clear=lambda dst=dst: dst.fill(0),
             check=same,
             nbytes=len(host),
@@ -169,7 +145,7 @@ def blocks(peers):
             whole = memory.view("uint8", (layers, count, page))
             names[side] = [devbuf.Array(whole[i], ordered=False) for i in range(layers)]
         names["index"] = np.random.default_rng(0).permutation(count)
-        case = transfer(
+        case = peers.transfer(
             f"copy_blocks of 1024 blocks in {layers} layers, to enqueue",
             names,
             {},

@@ -5,24 +5,15 @@ import subprocess
 import sys
 
 import numpy as np
-from harness import Case, summarise
-from peers import MIB, contents, noise
+from peers import contents, noise
 
 import devbuf
-
-BURST = 200
+from devbuf._bench.cases import BURST, MIB, writing
+from devbuf._bench.harness import Case, summarise
 
 
 def small_case(name, names, sides, expected):
-    dst = names["dst"]
-    return Case(
-        f"{name}, to enqueue",
-        names,
-        sides,
-        lambda: dst.fill(0),
-        lambda: dst.tobytes() == bytes(expected),
-        BURST,
-    )
+    return writing(f"{name}, to enqueue", names, sides, names["dst"], expected, burst=BURST)
 
 
 def on_streams(statement):
@@ -52,11 +43,14 @@ def calls(peers):
             else f"c_dst.fill({number})",
             "PyTorch": f"t_dst.fill_({number})",
         }
+        if width == 1:
+            sides["C, through devbuf's table"] = "table_fill({n}, dst, s)"
         yield small_case(f"fill 256 B with {width} B", typed, sides, pattern * (256 // width))
 
     sides = {
         **on_streams("dst.copy_from(pinned, stream={})"),
         "C": "raw.copy({n}, p_dst, p_pinned, 256)",
+        "C, through devbuf's table": "table_copy({n}, dst, pinned, s)",
         "cuda.core": "k_dst.copy_from(k_pinned, stream=ks)",
         "CuPy": "c_dst.set(c_pinned, cs)",
         "PyTorch": "t_dst.copy_(t_pinned, True)",
@@ -89,6 +83,7 @@ def arrays(peers):
         if name in names:
             sides = {
                 "devbuf": f"devbuf.Array({name})",
+                "C, through devbuf's table": f"table_describe({{n}}, {name})",
                 "cuda.core": f"core_utils.StridedMemoryView.from_any_interface({name}, -1)",
             }
             yield Case(f"describe {what}", names, sides, burst=BURST)
@@ -165,4 +160,4 @@ def imports(peers):
             times.append(
                 float(subprocess.check_output([sys.executable, "-c", code.format(modules[side])]))
             )
-    yield list(summarise("import, in a new process", samples))
+    yield summarise("import, in a new process", samples)

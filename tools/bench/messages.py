@@ -7,11 +7,12 @@ import statistics
 import time
 
 import numpy as np
-from harness import summarise
-from peers import GIB, KIB, MIB, contents, noise
+from peers import contents, noise
 
 import devbuf
 import devbuf.aio
+from devbuf._bench.cases import GIB, KIB, MIB
+from devbuf._bench.harness import summarise
 
 FRAMES = [256] * 192 + [8 * KIB] * 56 + [256 * KIB] * 8
 SIZE = sum(FRAMES)
@@ -120,10 +121,8 @@ async def throughput(names, pinned, messages):
         samples[side].append((time.perf_counter() - start) / (each * TASKS))
         assert all(dst.tobytes() == b"".join(sent) for dst, sent in zip(dsts, frames)), side
     kind = "pinned" if pinned else "pageable"
-    return list(
-        summarise(
-            f"a message of 256 {kind} frames, {rounds * each * TASKS:,} sent", samples, nbytes=SIZE
-        )
+    return summarise(
+        f"a message of 256 {kind} frames, {rounds * each * TASKS:,} sent", samples, nbytes=SIZE
     )
 
 
@@ -159,7 +158,7 @@ async def lag():
     for _, side in itertools.product(range(3), loads):
         samples[side].append(await timer_lag(*loads[side]))
     assert np.array_equal(contents(large), data)
-    return list(summarise("p99 lag of a 1 ms timer", samples))
+    return summarise("p99 lag of a 1 ms timer", samples)
 
 
 async def round_trip():
@@ -178,7 +177,7 @@ async def round_trip():
             await waits[side]()
             samples[side].append(time.perf_counter() - start)
         assert dst.tobytes() == src.tobytes()
-    return list(summarise("one small copy and a wait", samples))
+    return summarise("one small copy and a wait", samples)
 
 
 async def waiting_cost(names):
@@ -188,9 +187,7 @@ async def waiting_cost(names):
         wall, used = time.perf_counter(), time.process_time()
         await names["ts_wrapped"]
         shares.append(100 * (time.process_time() - used) / (time.perf_counter() - wall))
-    return list(
-        summarise("CPU used while awaiting 1 s of work", {"devbuf": shares}, unit="% of a core")
-    )
+    return summarise("CPU used while awaiting 1 s of work", {"devbuf": shares}, unit="% of a core")
 
 
 async def cancellation(messages):
@@ -228,7 +225,7 @@ async def cancellation(messages):
         readings.append(usage())
     for column, unit in enumerate(["MiB resident", "descriptors"]):
         samples = {f"after quarter {i + 1}": [it[column]] * 2 for i, it in enumerate(readings)}
-        yield list(summarise("with a tenth of the writes cancelled", samples, unit=unit))
+        yield summarise("with a tenth of the writes cancelled", samples, unit=unit)
 
 
 async def collect(results):
@@ -237,9 +234,9 @@ async def collect(results):
 
 def messages(peers):
     for pinned in (False, True):
-        yield asyncio.run(throughput(peers.names, pinned, peers.messages))
+        yield asyncio.run(throughput(peers.names, pinned, peers.options.messages))
     yield asyncio.run(lag())
     yield asyncio.run(round_trip())
     if "torch" in peers.names:
         yield asyncio.run(waiting_cost(peers.names))
-    yield from asyncio.run(collect(cancellation(peers.messages)))
+    yield from asyncio.run(collect(cancellation(peers.options.messages)))

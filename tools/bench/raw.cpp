@@ -1,5 +1,6 @@
 // The driver, called from C in a loop, as the floor for each case. Loaded with ctypes.
 #include <cuda.h>
+#include <dlfcn.h>
 
 #include <cstddef>
 
@@ -32,6 +33,22 @@ CUresult raw_fill(CUstream stream, int times, bool wait, CUdeviceptr dst, std::s
 CUresult raw_copy(CUstream stream, int times, bool wait, CUdeviceptr dst, CUdeviceptr src,
                   std::size_t size) {
   return repeat(stream, times, wait, [&] { return cuMemcpyAsync(dst, src, size, stream); });
+}
+
+// Looked up by name, since CUDA 12.0's header lacks it. It needs a driver for CUDA 13.
+CUresult raw_copy_batch(CUstream stream, int times, bool wait, CUdeviceptr* dsts, CUdeviceptr* srcs,
+                        std::size_t* sizes, std::size_t count) {
+  struct attributes {
+    int source_order = 1;  // in stream order
+    int hints_and_flags[5] = {};
+  } in_order;
+  std::size_t from = 0;
+  using function = CUresult(CUdeviceptr*, CUdeviceptr*, std::size_t*, std::size_t, attributes*,
+                            std::size_t*, std::size_t, CUstream);
+  auto* const batch = reinterpret_cast<function*>(dlsym(RTLD_DEFAULT, "cuMemcpyBatchAsync_v2"));
+  if (!batch) return CUDA_ERROR_NOT_FOUND;
+  return repeat(stream, times, wait,
+                [&] { return batch(dsts, srcs, sizes, count, &in_order, &from, 1, stream); });
 }
 
 CUresult raw_allocate(CUstream stream, int times, bool wait, std::size_t size) {

@@ -1,11 +1,11 @@
 """The measurements behind src/core/tuning.hpp: one case under several values of a threshold."""
 
 import numpy as np
-from bandwidth import transfer
-from batches import BATCH, block_cases, pair_case
-from peers import GIB, KIB, MIB, noise, size_name
+from batches import block_cases
+from peers import noise
 
 import devbuf
+from devbuf._bench.cases import BATCH, GIB, KIB, MIB, pair_case, size_name
 
 NEVER = 1 << 62
 
@@ -43,9 +43,9 @@ def staging(peers):
                 choices |= values_of("chunk_max", MIB, 2 * MIB) | values_of(
                     "ring_bytes", 8 * MIB, 16 * MIB
                 )
-                choices |= values_of("helpers_max", 7, 11) | values_of("streaming_up_max", 0, NEVER)
+                choices |= values_of("streaming_up_max", 0, NEVER)
             names = {**peers.names, "dst": dst, "src": src}
-            case = transfer(
+            case = peers.transfer(
                 f"pageable {size_name(size)} {way}",
                 names,
                 {"devbuf": "devbuf.copy(dst, src, stream=s)"},
@@ -72,7 +72,8 @@ def pieces(peers):
             for count in (1, 2, 4, 16, 256, 4096):
                 if size * count <= 256 * MIB:
                     yield varied(
-                        pair_case(peers, count, size, *kinds, {"devbuf": BATCH}), **choices
+                        pair_case(peers, count, size, kinds, peers.waiting({"devbuf": BATCH})),
+                        **choices,
                     )
 
 
@@ -81,11 +82,11 @@ def kernels(peers):
         yield varied(
             case, **values_of("bus_blocks", 1, 2, 8, 16), **values_of("bus_tile", 2 * KIB, 4 * KIB)
         )
-    case = pair_case(peers, 4096, 32 * KIB, "device", "device", {"devbuf": BATCH})
+    case = pair_case(peers, 4096, 32 * KIB, ("device", "device"), peers.waiting({"devbuf": BATCH}))
     yield varied(case, **values_of("local_tile", 4 * KIB, 16 * KIB))
     buffer, pattern = devbuf.Buffer(GIB), noise(16)
     names = {**peers.names, "dst": buffer, "pattern": pattern.tobytes()}
-    case = transfer(
+    case = peers.transfer(
         "fill 1 GiB with 16 B",
         names,
         {"devbuf": "dst.fill(pattern, stream=s)"},
@@ -98,7 +99,7 @@ def kernels(peers):
     for row in (256, KIB, 4 * KIB, 64 * KIB):
         src, dst = pinned.view("uint8", (-1, 2 * row))[:, :row], buffer[: 128 * MIB]
         names = {**peers.names, "dst": dst, "src": src}
-        case = transfer(
+        case = peers.transfer(
             f"pinned rows of {size_name(row)} up",
             names,
             {"devbuf": "devbuf.copy(dst, src, stream=s)"},

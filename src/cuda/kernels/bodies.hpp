@@ -36,8 +36,8 @@ DEVBUF_BODY void move_words(u64 dst, u32 size, rank member, Read read) {
     const Word d = read(at + 3 * step);
     store(dst + at, a);
     store(dst + at + step, b);
-    store(dst + at + 2 * step, c);
-    store(dst + at + 3 * step, d);
+    store(dst + (at + 2 * step), c);
+    store(dst + (at + 3 * step), d);
   }
   for (; at < size; at += step) store(dst + at, read(at));
 }

@@ -28,8 +28,12 @@ class fields {
   }
 
   std::ptrdiff_t version() const {
-    const std::ptrdiff_t number =
-        to_ssize(required(word::version).get(), "version", failure::value);
+    return to_ssize(required(word::version).get(), "version", failure::value);
+  }
+
+  // A later CUDA interface may order streams in a way that devbuf would miss.
+  std::ptrdiff_t known_version() const {
+    const std::ptrdiff_t number = version();
     if (number < 0 || number > newest_version) {
       fail(failure::value, "version ", number, " is unknown; devbuf reads 0 to ", newest_version);
     }
@@ -37,7 +41,6 @@ class fields {
   }
 
   void read_layout(PyObject* object, view& array) const {
-    version();
     if (optional(word::mask)) fail(failure::value, "a mask is not supported; pass the data alone");
     read_dimensions(required(word::shape).get(), "shape", array.shape);
     if (const ref strides = optional(word::strides)) {
@@ -134,7 +137,7 @@ ref export_host_interface(memory_object& self) {
 bool names_its_stream(state& module, PyObject* interface) {
   return naming(cuda_name, [&] {
     const fields given(module, interface);
-    return given.optional(word::stream) || given.version() >= newest_version;
+    return given.optional(word::stream) || given.known_version() >= newest_version;
   });
 }
 
@@ -157,6 +160,7 @@ bool says_readonly(state& module, PyObject* interface) {
 void import_cuda_interface(state& module, PyObject* object, const ref& interface, imported& out) {
   naming(cuda_name, [&] {
     const fields given(module, interface.get());
+    given.known_version();
     given.read_layout(object, out.array);
     read_pointer(given.required(word::data), out.array);
     out.array.where = place::some_gpu;
@@ -170,6 +174,7 @@ void import_cuda_interface(state& module, PyObject* object, const ref& interface
 void import_host_interface(state& module, PyObject* object, const ref& interface, imported& out) {
   naming(host_name, [&] {
     const fields given(module, interface.get());
+    given.version();  // NumPy's specification asks that later ones be accepted
     given.read_layout(object, out.array);
     out.keep = held_export::make(object);
     out.keep->extra = interface;

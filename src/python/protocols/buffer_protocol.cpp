@@ -65,6 +65,10 @@ void describe_export(Py_buffer& out, int flags, const view& array, const char* f
   }
   check_layout(flags, array);
   const bool shaped = wants(flags, buffer_flags::shape);
+  const auto per_axis = [&](int feature, const ssize_array& values) {
+    return wants(flags, feature) && !values.empty() ? const_cast<Py_ssize_t*>(values.data())
+                                                    : nullptr;
+  };
   static constinit char nothing = 0;  // some consumers take a null pointer for an error
   out = {
       .buf = array.data != 0 ? static_cast<void*>(host_pointer(array.data)) : &nothing,
@@ -73,9 +77,8 @@ void describe_export(Py_buffer& out, int flags, const view& array, const char* f
       .readonly = array.readonly ? 1 : 0,
       .ndim = shaped ? static_cast<int>(array.shape.size()) : 1,
       .format = wants(flags, buffer_flags::format) ? const_cast<char*>(format) : nullptr,
-      .shape = shaped ? const_cast<Py_ssize_t*>(array.shape.data()) : nullptr,
-      .strides = wants(flags, buffer_flags::strides) ? const_cast<Py_ssize_t*>(array.strides.data())
-                                                     : nullptr,
+      .shape = per_axis(buffer_flags::shape, array.shape),
+      .strides = per_axis(buffer_flags::strides, array.strides),
   };
 }
 

@@ -104,10 +104,19 @@ dl_device read_pair(PyObject* object, const char* what) {
   return {static_cast<int>(pair[0]), static_cast<int>(pair[1])};
 }
 
+bool can_allocate_on(dl_device where) {
+  if (where.id < 0) return false;
+  if (where.type != device_type::cuda) return where.type == device_type::cpu;
+  return without_gil([&](interrupter&) {
+    gpu_platform* const gpus = back_ends.gpus_if_present();
+    return gpus && where.id < gpus->count();
+  });
+}
+
 // A C-ordered copy, finished on return.
 shared<owner> copy_for(memory_object& self, dl_device where, view& copy) {
   const bool to_gpu = where.type == device_type::cuda;
-  if ((!to_gpu && where.type != device_type::cpu) || where.id < 0) {
+  if (!can_allocate_on(where)) {
     fail(failure::buffer, "cannot export to DLPack device (", where.type, ", ", where.id, ")");
   }
   copy.type = self.array.type;
@@ -158,7 +167,7 @@ ref export_dlpack(memory_object& self, PyObject* stream_number, PyObject* max_ve
 }
 
 constexpr signature<0> device_signature{"__dlpack_device__"};
-ref device_of(memory_object& self) {
+ref dlpack_device_of(memory_object& self) {
   self.locate_gpu();
   const dl_device where = usual_device(self.array);
   return tuple_of(where.type, where.id);
@@ -173,7 +182,7 @@ PyMethodDef dlpack_method() noexcept {
 }
 
 PyMethodDef dlpack_device_method() noexcept {
-  return def<device_signature, device_of>(
+  return def<device_signature, dlpack_device_of>(
       "__dlpack_device__($self, /)\n--\n\nDLPack's (type, id) for this memory.");
 }
 

@@ -21,7 +21,7 @@ dtype read_dtype(const tensor& described, std::uint64_t flags) {
   const std::size_t bits =
       (flags & flag::padded) != 0 ? std::max<std::size_t>(described.bits, 8) : described.bits;
   const std::size_t item_bits = bits * described.lanes;
-  if (item_bits == 0 || item_bits % 8 != 0) {
+  if (described.bits == 0 || item_bits == 0 || item_bits % 8 != 0) {
     fail(failure::buffer, "DLPack dtype with ", described.bits, " bits and ", described.lanes,
          " lanes is not a whole number of bytes");
   }
@@ -53,13 +53,12 @@ void read_tensor(const tensor& described, std::uint64_t flags, view& array) {
   // A write to the producer's copy would be lost.
   array.readonly = (flags & (flag::read_only | flag::copied)) != 0;
   array.type = read_dtype(described, flags);
-  for (int i = 0; i < described.ndim; ++i) {
-    array.shape.push_back(described.shape[i]);
-    if (!described.strides) continue;
+  for (int i = 0; i < described.ndim; ++i) array.shape.push_back(described.shape[i]);
+  for (int i = 0; described.strides && i < described.ndim; ++i) {
     std::ptrdiff_t stride = 0;
     // An axis that is never stepped along may have any stride.
     if (__builtin_mul_overflow(described.strides[i], array.type.itemsize, &stride) &&
-        described.shape[i] > 1) {
+        described.shape[i] > 1 && std::ranges::count(array.shape, 0) == 0) {
       fail(failure::value, "DLPack strides[", i, "] is ", described.strides[i],
            ", which overflows");
     }

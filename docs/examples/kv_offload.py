@@ -1,0 +1,30 @@
+"""Swaps blocks of a KV cache out to host memory and back, beside the running model."""
+
+import mmap
+
+import devbuf
+
+
+class HostPool:
+    """`layers` are the cache's tensors, with the blocks along axis 0.
+
+    A slot holds one block of every layer, side by side. Both calls come after the work on the
+    model's current stream, and never hold that back: wait for the Event before the blocks are
+    reused or read.
+    """
+
+    def __init__(self, layers, slots):
+        self.layers = [devbuf.Array(layer) for layer in layers]
+        page = self.layers[0][0].nbytes
+        self.memory = devbuf.Buffer.pin(mmap.mmap(-1, slots * len(layers) * page))
+        pool = self.memory.view("uint8", (slots, len(layers), page))
+        self.pages = [pool[:, layer] for layer in range(len(layers))]
+        self.stream = devbuf.Stream(self.layers[0].device)
+
+    def offload(self, blocks, slots):
+        devbuf.copy_blocks(self.pages, slots, self.layers, blocks, stream=self.stream)
+        return self.stream.record()
+
+    def reload(self, slots, blocks):
+        devbuf.copy_blocks(self.layers, blocks, self.pages, slots, stream=self.stream)
+        return self.stream.record()

@@ -1,0 +1,101 @@
+#include "python/c_api/completion.hpp"
+
+#include <chrono>
+#include <condition_variable>
+#include <mutex>
+#include <thread>
+
+#include "python/c_api/status.hpp"
+#include "python/ref.hpp"
+
+namespace devbuf::python::c_api {
+
+class completion::courier : devbuf::immovable {
+ public:
+  static courier& instance() noexcept { return per_process<courier>(); }
+
+  void start() {
+    const std::scoped_lock guard(mutex_);
+    if (process_exiting) fail(failure::runtime, "the interpreter is exiting");
+    if (!started_) std::thread([this] { serve(); }).detach();
+    started_ = true;
+  }
+
+  void post(completion& news) noexcept {
+    news.retain();
+    const std::scoped_lock guard(mutex_);
+    *std::exchange(end_, &news.next_) = &news;
+    changed_.notify_all();
+  }
+
+  void wait_for_callback() noexcept {
+    std::unique_lock guard(mutex_);
+    changed_.wait_for(guard, std::chrono::seconds(2), [&] { return !delivering_; });
+  }
+
+ private:
+  [[noreturn]] void serve() noexcept {
+    std::unique_lock guard(mutex_);
+    while (true) {
+      changed_.wait(guard, [&] { return first_ && !process_exiting; });
+      auto news = shared<completion>::adopt(std::exchange(first_, first_->next_));
+      if (!first_) end_ = &first_;
+      delivering_ = true;
+      guard.unlock();
+      std::exchange(news, {})->deliver();
+      guard.lock();
+      delivering_ = false;
+      changed_.notify_all();
+    }
+  }
+
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  completion* first_ = nullptr;
+  completion** end_ = &first_;
+  bool started_ = false;
+  bool delivering_ = false;
+};
+
+completion::completion(const char* operation, devbuf_callback callback, void* context,
+                       std::size_t moved)
+    : operation_(operation),
+      callback_(required(callback, "callback")),
+      context_(context),
+      moved_(moved) {
+  courier::instance().start();
+}
+
+void completion::signal(const std::exception_ptr& problem) noexcept {
+  problem_ = problem;
+  advance();
+}
+
+void completion::arm(shared<stream> on, const stream::receipt& issued) noexcept {
+  stream_ = std::move(on);
+  upto_ = issued.upto;
+  if (issued.over) advance();
+  advance();
+}
+
+void completion::advance() noexcept {
+  if (--steps_left_ == 0) courier::instance().post(*this);
+}
+
+void completion::deliver() noexcept {
+  stream_->settle({.upto = upto_}, problem_);
+  devbuf_error details = DEVBUF_ERROR_INIT;
+  const devbuf_status status = c_entry(operation_, &details, [&] {
+    if (problem_) std::rethrow_exception(problem_);
+  });
+  // The callback may take the GIL.
+  into_python([&] {
+    status == DEVBUF_OK ? callback_(context_, static_cast<std::ptrdiff_t>(moved_), nullptr)
+                        : callback_(context_, 0, &details);
+    return 0;
+  });
+}
+
+void completion::stop() noexcept { courier::instance().wait_for_callback(); }
+
+}  // namespace devbuf::python::c_api

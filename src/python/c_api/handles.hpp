@@ -1,0 +1,58 @@
+// What the C interface's opaque handles point to.
+#pragma once
+
+#include <devbuf/devbuf.h>
+
+#include <memory>
+
+#include "core/dispatch.hpp"
+
+struct devbuf_memory {
+  devbuf::view array;
+  devbuf::shared<devbuf::owner> keep;
+  bool has_deleter = false;
+};
+
+struct devbuf_stream {
+  devbuf::stream_choice choice;
+  devbuf::shared<devbuf::stream> keep;    // what choice.known points to
+  devbuf::shared<devbuf::owner> foreign;  // the Python object that owns a wrapped handle
+};
+
+namespace devbuf::python::c_api {
+
+// For the caller to own.
+inline devbuf_stream* make_stream(const stream_choice& choice, shared<stream> keep,
+                                  shared<owner> foreign = {}) {
+  return new devbuf_stream{choice, std::move(keep), std::move(foreign)};
+}
+
+inline constexpr stream_choice without_stream;
+
+inline const stream_choice& choice_of(const devbuf_stream* given) noexcept {
+  return given ? given->choice : without_stream;
+}
+
+// Runs the caller's deleter, unless it has been passed on.
+class deleter_call {
+ public:
+  deleter_call(devbuf_deleter deleter, void* context) noexcept
+      : deleter_(deleter), context_(context) {}
+  deleter_call(deleter_call&& other) noexcept
+      : deleter_(std::exchange(other.deleter_, nullptr)), context_(other.context_) {}
+  ~deleter_call() { run(); }
+
+  explicit operator bool() const noexcept { return deleter_ != nullptr; }
+  void run() noexcept {
+    if (deleter_) std::exchange(deleter_, nullptr)(context_);
+  }
+
+ private:
+  devbuf_deleter deleter_;
+  void* context_;
+};
+
+// Without the GIL.
+std::unique_ptr<devbuf_memory> wrap_memory(const devbuf_piece* bytes, deleter_call deleter);
+
+}  // namespace devbuf::python::c_api

@@ -1,0 +1,178 @@
+// The C interface's memory: allocated, wrapped or viewed.
+#include "core/chores.hpp"
+#include "python/c_api/pieces.hpp"
+#include "python/c_api/table.hpp"
+#include "python/devices.hpp"
+#include "python/gil.hpp"
+
+namespace devbuf::python::c_api {
+namespace {
+
+static_assert(DEVBUF_HOST == int{std::uint8_t(place::pageable)} &&
+              DEVBUF_PINNED == int{std::uint8_t(place::pinned)} &&
+              DEVBUF_MANAGED == int{std::uint8_t(place::managed)} &&
+              DEVBUF_DEVICE == int{std::uint8_t(place::device)} && DEVBUF_CPU == cpu_ordinal);
+
+// The caller's memory, which goes back through the caller's deleter.
+class lent_memory final : public owner, private chore {
+ public:
+  lent_memory(deleter_call&& deleter, int ordinal, shared<owner> pin) noexcept
+      : deleter_(std::move(deleter)), pin_(std::move(pin)), ordinal_(ordinal) {}
+
+  void note_export() noexcept override { exported_ = true; }
+
+ private:
+  // A deleter may take any time. What a GPU can reach must not be freed after a fork.
+  void dispose() noexcept override {
+    if (ordinal_ == cpu_ordinal || generation_ == this_generation()) chores::blocking.add(*this);
+  }
+
+  void clean_up() noexcept override {
+    try {
+      uninterrupted patiently;
+      if (exported_ && ordinal_ != cpu_ordinal) {
+        device_at(ordinal_).default_stream().synchronize(patiently);
+      }
+    } catch (...) {
+      report_unraisable("waiting to run a deleter");
+    }
+    deleter_.run();
+    delete this;
+  }
+
+  deleter_call deleter_;
+  shared<owner> pin_;
+  const int ordinal_;
+  const unsigned generation_ = this_generation();
+  std::atomic<bool> exported_{false};
+};
+
+devbuf_status allocate(std::ptrdiff_t nbytes, std::int32_t where, std::int32_t kind,
+                       devbuf_memory** result, devbuf_error* out) noexcept {
+  return c_entry("allocate", out, [&] {
+    required(result, "out");
+    const std::size_t size = not_negative(nbytes, "nbytes");
+    if (kind < DEVBUF_HOST || kind > DEVBUF_DEVICE) fail(failure::value, "unknown kind ", kind);
+    device& home = device_choice(where).resolve_for(static_cast<place>(kind));
+    // No Python call may come by to make released memory reusable.
+    if (chores::driver.pending() && !process_exiting) chores::driver.run();
+    uninterrupted patiently;
+    auto made = std::make_unique<devbuf_memory>();
+    allocation memory = home.allocate(static_cast<place>(kind), size, patiently);
+    made->array.set_bytes(memory.start, size);
+    made->array.where = home.ordinal == cpu_ordinal ? place::pageable : static_cast<place>(kind);
+    made->array.ordinal = static_cast<std::int16_t>(home.ordinal);
+    made->keep = std::move(memory.keep);
+    *result = made.release();
+  });
+}
+
+devbuf_status wrap(const devbuf_piece* bytes, devbuf_deleter deleter, void* context,
+                   devbuf_memory** result, devbuf_error* out) noexcept {
+  deleter_call pending(deleter, context);
+  return c_entry("wrap", out, [&] {
+    required(result, "out");
+    *result = wrap_memory(bytes, std::move(pending)).release();
+  });
+}
+
+std::unique_ptr<devbuf_memory> located(const devbuf_piece* piece, const char* name) {
+  piece_reader reader;
+  operand given = reader.hold(role::source, piece, name);
+  auto made = std::make_unique<devbuf_memory>(*given.array, std::move(given.keep));
+  if (piece_reader::is_raw(*piece)) {
+    made->keep = locate(made->array);
+  } else {
+    made->has_deleter = piece->memory->has_deleter;
+  }
+  return made;
+}
+
+devbuf_status make_view(const devbuf_piece* piece, const char* type, std::int32_t ndim,
+                        const std::ptrdiff_t* shape, const std::ptrdiff_t* strides,
+                        devbuf_memory** result, devbuf_error* out) noexcept {
+  return c_entry("view", out, [&] {
+    required(result, "out");
+    auto made = located(piece, "piece");
+    view& array = made->array;
+    check_contiguous(array, "piece");
+    const extent bounds = array.span();
+    check_dimension_count(not_negative(ndim, "ndim"), "shape");
+    array.type = dtype_named(&required(type, "dtype"));
+    array.untyped = false;
+    array.shape.clear();
+    array.strides.clear();
+    if (ndim != 0) array.shape.assign(shape, &required(shape, "shape") + ndim);
+    if (strides) array.strides.assign(strides, strides + ndim);
+    array.measure();
+    check_within(array, bounds, "piece");
+    *result = made.release();
+  });
+}
+
+devbuf_status inspect(const devbuf_memory* memory, devbuf_info* result,
+                      devbuf_error* out) noexcept {
+  return c_entry("inspect", out, [&] {
+    const view& array = required(memory, "memory").array;
+    sized(result, "out");
+    devbuf_info found{.size = sizeof found,
+                      .device = array.ordinal,
+                      .kind = array.where == place::some_host
+                                  ? DEVBUF_HOST
+                                  : static_cast<std::int32_t>(array.where),
+                      .readonly = array.readonly,
+                      .c_contiguous = array.c_contiguous,
+                      .ndim = static_cast<std::int32_t>(array.shape.size()),
+                      .data = host_pointer(array.data),
+                      .nbytes = static_cast<std::ptrdiff_t>(array.nbytes),
+                      .itemsize = static_cast<std::ptrdiff_t>(array.type.itemsize),
+                      .shape = array.shape.data(),
+                      .strides = array.strides.data()};
+    dtype_name(array.type).copy(found.dtype, sizeof found.dtype - 1);
+    if (memory->keep) memory->keep->note_export();
+    *result = found;
+  });
+}
+
+void release(devbuf_memory* memory) noexcept {
+  delete memory;
+  settle_soon();
+}
+
+devbuf_status release_after(devbuf_memory* memory, const devbuf_stream* on,
+                            devbuf_error* out) noexcept {
+  return c_entry("release_after", out, [&] {
+    const view& array = required(memory, "memory").array;
+    if (on_gpu(array.where)) check_stream_reaches(choice_of(on), array.ordinal);
+    uninterrupted patiently;
+    if (on || array.ordinal != cpu_ordinal || back_ends.gpus_if_in_use()) {
+      choice_of(on).resolve(array.ordinal)->keep_until_now(memory->keep, patiently);
+    }
+    release(memory);
+  });
+}
+
+}  // namespace
+
+std::unique_ptr<devbuf_memory> wrap_memory(const devbuf_piece* bytes, deleter_call deleter) {
+  if (!piece_reader::is_raw(sized(bytes, "bytes"))) {
+    fail(failure::value, "only devbuf_bytes() and devbuf_const_bytes() can be wrapped");
+  }
+  auto made = located(bytes, "bytes");
+  made->has_deleter = static_cast<bool>(deleter);
+  if (deleter) {
+    made->keep = shared<lent_memory>::make(std::move(deleter), made->array.ordinal, made->keep);
+  }
+  return made;
+}
+
+void add_memory(devbuf_api& api) noexcept {
+  api.allocate = allocate;
+  api.wrap = wrap;
+  api.view = make_view;
+  api.inspect = inspect;
+  api.release = release;
+  api.release_after = release_after;
+}
+
+}  // namespace devbuf::python::c_api

@@ -1,0 +1,133 @@
+// The C interface's functions that take or make Python objects, and so need the GIL.
+#include "core/checks.hpp"
+#include "python/buffers.hpp"
+#include "python/c_api/handles.hpp"
+#include "python/c_api/status.hpp"
+#include "python/c_api/table.hpp"
+#include "python/operand.hpp"
+#include "python/streams.hpp"
+
+namespace devbuf::python::c_api {
+namespace {
+
+// Runs `body(state)`.
+template <class Result, class Body>
+Result object_entry(const devbuf_api* api, const char* operation, Result on_error,
+                    Body body) noexcept {
+  if (!api) {
+    PyErr_Format(PyExc_ValueError, "%s: api is null", operation);
+    return on_error;
+  }
+  state& module = *static_cast<const table*>(api)->module;
+  return entry<Result>(module, operation, on_error, [&] { return body(module); });
+}
+
+// Without the GIL. `tracked` says that devbuf knows of its own queued work on the memory.
+void order_for(const stream_choice& user, const view& array, std::optional<stream_handle> producer,
+               bool tracked, interrupter& stop) {
+  const shared<stream> waiter = user.given() ? user.resolve(array.ordinal) : shared<stream>();
+  if (waiter && waiter->is_shared() && waiter->capturing()) return;
+  if (waiter && producer) {
+    put_behind(*waiter, *stream_choice{nullptr, producer}.resolve(array.ordinal), stop);
+    producer.reset();
+  }
+  if (producer || tracked) order_export(array, producer, waiter.get(), stop);
+}
+
+devbuf_memory* describe(const devbuf_api* api, PyObject* object, const devbuf_stream* on,
+                        std::uint32_t flags) noexcept {
+  return object_entry<devbuf_memory*>(api, "describe", nullptr, [&](state& module) {
+    required(object, "operand");
+    if (flags > (DEVBUF_UNORDERED | DEVBUF_FIND_PINNED)) fail(failure::value, "unknown flags");
+    const bool ordered = (flags & DEVBUF_UNORDERED) == 0;
+    const stream_choice& choice = choice_of(on);
+    auto made = std::make_unique_for_overwrite<devbuf_memory>();
+    view& array = made->array;
+    imported got{array, {ordered ? &choice : nullptr}};
+    memory_object* const ours = as_memory(module, object);
+    if (ours) {
+      if (ordered) got.producer = ours->ask_producer(got.user);
+      made->keep = ours->holder();
+      made->has_deleter = ours->has_deleter;
+      array = ours->array;
+    } else {
+      import_foreign(module, object, got);
+      made->keep = std::move(got.keep);
+    }
+    const bool tracked = ordered && ours && busy_streams::any();
+    const bool waits = ordered && array.nbytes != 0 && (got.producer || tracked);
+    const bool unknown = array.where == place::some_gpu || (flags & DEVBUF_FIND_PINNED) != 0;
+    if (waits || unknown) {
+      without_gil([&](interrupter& stop) {
+        if (unknown) made->keep = join(locate(array), made->keep);
+        if (waits) order_for(choice, array, got.producer, tracked, stop);
+      });
+    }
+    if (on_gpu(array.where)) check_stream_reaches(choice, array.ordinal);
+    return made.release();
+  });
+}
+
+void release_now(devbuf_memory* memory) noexcept {
+  if (!memory) return;
+  const unpinning when = unpinning_for(memory->array, memory->has_deleter);
+  delete memory;
+  settle(when);
+}
+
+int stream_from_object(const devbuf_api* api, PyObject* object, devbuf_stream** result) noexcept {
+  return object_entry(api, "stream_from_object", -1, [&](state& module) {
+    required(result, "out");
+    if (&required(object, "object") == Py_None) {
+      *result = nullptr;
+      return 0;
+    }
+    const ref wrapped = wrap_stream({module}, object, Py_None);
+    const auto& found = as<stream_object>(wrapped.get());
+    *result = make_stream(found.choice, found.keep, held_export::make(found.foreign.get()));
+    return 0;
+  });
+}
+
+PyObject* buffer_for(state& module, const devbuf_memory& memory) {
+  check_contiguous(memory.array, "memory");
+  auto made = buffer_over(module, memory.array, 0, memory.array.nbytes);
+  made->keep = memory.keep;
+  made->has_deleter = memory.has_deleter;
+  return made.release();
+}
+
+PyObject* share_as_buffer(const devbuf_api* api, const devbuf_memory* memory) noexcept {
+  return object_entry<PyObject*>(api, "make_buffer", nullptr, [&](state& module) {
+    return buffer_for(module, required(memory, "memory"));
+  });
+}
+
+PyObject* wrap_as_buffer(const devbuf_api* api, const devbuf_piece* bytes, devbuf_deleter deleter,
+                         void* context) noexcept {
+  deleter_call pending(deleter, context);
+  return object_entry<PyObject*>(api, "wrap_buffer", nullptr, [&](state& module) {
+    return buffer_for(
+        module, *without_gil([&](interrupter&) { return wrap_memory(bytes, std::move(pending)); }));
+  });
+}
+
+PyObject* raise_error(const devbuf_api* api, const devbuf_error* given) noexcept {
+  return object_entry<PyObject*>(api, "raise_error", nullptr, [&](state& module) {
+    raise(module, to_error(sized(given, "the error")));
+    return nullptr;
+  });
+}
+
+}  // namespace
+
+void add_objects(devbuf_api& api) noexcept {
+  api.describe = describe;
+  api.release_now = release_now;
+  api.stream_from_object = stream_from_object;
+  api.make_buffer = share_as_buffer;
+  api.wrap_buffer = wrap_as_buffer;
+  api.raise_error = raise_error;
+}
+
+}  // namespace devbuf::python::c_api

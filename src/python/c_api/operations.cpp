@@ -1,0 +1,152 @@
+// The C interface's fills and copies.
+#include "python/c_api/completion.hpp"
+#include "python/c_api/pieces.hpp"
+#include "python/c_api/table.hpp"
+
+namespace devbuf::python::c_api {
+namespace {
+
+using form = request::form;
+
+void run(request& work, const devbuf_stream* on) {
+  uninterrupted patiently;
+  perform(work, choice_of(on), patiently);
+}
+
+devbuf_status fill(const devbuf_piece* dst, const void* value, std::ptrdiff_t width,
+                   const devbuf_stream* on, devbuf_error* out) noexcept {
+  return c_entry("fill", out, [&] {
+    piece_reader reader;
+    operand target = reader.hold(role::destination, dst, "dst");
+    pattern bytes;
+    read_pattern(&required(static_cast<const std::byte*>(value), "pattern"),
+                 not_negative(width, "width"), bytes);
+    fit_pattern(*target.array, bytes);
+    uninterrupted patiently;
+    perform_fill(target, bytes, choice_of(on), patiently);
+  });
+}
+
+devbuf_status copy(const devbuf_piece* dst, const devbuf_piece* src, const devbuf_stream* on,
+                   devbuf_error* out) noexcept {
+  return c_entry("copy", out, [&] {
+    piece_reader reader;
+    operand target = reader.hold(role::destination, dst, "dst");
+    operand source = reader.hold(role::source, src, "src");
+    check_pair(*target.array, *source.array);
+    uninterrupted patiently;
+    perform_copy(target, source, choice_of(on), patiently);
+  });
+}
+
+// A gather or a scatter, with its operands read.
+struct series {
+  series(const char* name, form shape, const devbuf_piece* contiguous, const devbuf_piece* pieces,
+         std::ptrdiff_t count)
+      : work(name, shape),
+        total(shape == form::gather
+                  ? reader.add_all(work, role::source, {pieces, count, "srcs"})
+                  : reader.add_all(work, role::destination, {pieces, count, "dsts"})),
+        whole(shape == form::gather ? reader.add(work, role::destination, contiguous, "dst")
+                                    : reader.add(work, role::source, contiguous, "src")) {}
+
+  piece_reader reader;
+  request work;
+  std::size_t total;
+  const view& whole;
+};
+
+template <form Shape>
+devbuf_status move_series(const devbuf_piece* contiguous, const devbuf_piece* pieces,
+                          std::ptrdiff_t count, const devbuf_stream* on, std::ptrdiff_t* moved,
+                          devbuf_error* out) noexcept {
+  constexpr const char* name = Shape == form::gather ? "gather" : "scatter";
+  return c_entry(name, out, [&] {
+    series given(name, Shape, contiguous, pieces, count);
+    fit_series(given.work, given.whole, given.total);
+    run(given.work, on);
+    if (moved) *moved = static_cast<std::ptrdiff_t>(given.total);
+  });
+}
+
+devbuf_status scatter(const devbuf_piece* dsts, std::ptrdiff_t count, const devbuf_piece* src,
+                      const devbuf_stream* on, std::ptrdiff_t* moved, devbuf_error* out) noexcept {
+  return move_series<form::scatter>(src, dsts, count, on, moved, out);
+}
+
+template <form Shape>
+devbuf_status start_series(const devbuf_piece* contiguous, std::ptrdiff_t* position,
+                           const devbuf_piece* pieces, std::ptrdiff_t count,
+                           const devbuf_stream* on, devbuf_callback callback, void* context,
+                           devbuf_error* out) noexcept {
+  constexpr const char* name = Shape == form::gather ? "write" : "read";
+  return c_entry(name, out, [&] {
+    const stream_choice& choice = required(on, "stream").choice;
+    series given(name, Shape, contiguous, pieces, count);
+    check_contiguous(given.whole, Shape == form::gather ? "destination" : "source");
+    const std::size_t start = check_position(required(position, "position"), given.whole.nbytes);
+    const std::size_t taken = std::min(given.total, given.whole.nbytes - start);
+    given.work.narrow_series(start, taken);
+    const auto news = shared<completion>::make(name, callback, context, taken);
+    const shared<stream> target = choice.resolve(locate(given.work, choice));
+    const stream::receipt issued =
+        taken == 0 ? target->notify_when_done(news) : target->submit_async(given.work, news);
+    *position += static_cast<std::ptrdiff_t>(taken);
+    news->arm(target, issued);
+  });
+}
+
+// Calls `check(dst, src)` for each pair as it is added.
+template <class Check>
+void run_pairs(request& work, const piece_array& dsts, const piece_array& srcs,
+               const devbuf_stream* on, Check check) {
+  piece_reader reader;
+  add_pairs(
+      work, dsts.size(),
+      [&](role side, std::size_t i) -> const view& {
+        return reader.add(work, side, side == role::source ? srcs : dsts, i);
+      },
+      check);
+  run(work, on);
+}
+
+devbuf_status copy_batch(const devbuf_piece* dsts, const devbuf_piece* srcs, std::ptrdiff_t count,
+                         const devbuf_stream* on, devbuf_error* out) noexcept {
+  return c_entry("copy_batch", out, [&] {
+    request work("copy_batch", form::pairs);
+    run_pairs(work, {dsts, count, "dsts"}, {srcs, count, "srcs"}, on,
+              [](const view& dst, const view& src) { check_pair(dst, src); });
+  });
+}
+
+devbuf_status copy_blocks(const devbuf_piece* dsts, const std::ptrdiff_t* dst_index,
+                          const devbuf_piece* srcs, const std::ptrdiff_t* src_index,
+                          std::ptrdiff_t layers, std::ptrdiff_t count, const devbuf_stream* on,
+                          devbuf_error* out) noexcept {
+  return c_entry("copy_blocks", out, [&] {
+    request work("copy_blocks", form::blocks);
+    check_piece_count(not_negative(count, "the count"));
+    if (count != 0) {
+      work.dst_index.assign(dst_index, &required(dst_index, "dst_index") + count);
+      work.src_index.assign(src_index, &required(src_index, "src_index") + count);
+    }
+    const block_checker checker(work);
+    run_pairs(work, {dsts, layers, "dsts"}, {srcs, layers, "srcs"}, on,
+              [&](const view& dst, const view& src) { checker.check_layer(dst, src); });
+  });
+}
+
+}  // namespace
+
+void add_operations(devbuf_api& api) noexcept {
+  api.fill = fill;
+  api.copy = copy;
+  api.gather = move_series<form::gather>;
+  api.scatter = scatter;
+  api.copy_batch = copy_batch;
+  api.copy_blocks = copy_blocks;
+  api.start_write = start_series<form::gather>;
+  api.start_read = start_series<form::scatter>;
+}
+
+}  // namespace devbuf::python::c_api

@@ -1,0 +1,65 @@
+#include "python/c_api/pieces.hpp"
+
+namespace devbuf::python::c_api {
+
+piece_array::piece_array(const devbuf_piece* first, std::ptrdiff_t count, const char* name)
+    : first_(first), count_(not_negative(count, "the count")), name_(name) {
+  check_piece_count(count_);
+  stride_ = count_ != 0 ? sized(first, name).size : 0;
+  if (stride_ % alignof(devbuf_piece) != 0) {
+    fail(failure::value, name, " gives its size as ", stride_, ", which no piece has");
+  }
+}
+
+const view& piece_reader::read_bytes(const devbuf_piece& piece, view& array) {
+  const std::size_t size = not_negative(piece.nbytes, "nbytes");
+  if (piece.form == DEVBUF_PART) {
+    const view& whole = required(piece.memory, "the piece's memory").array;
+    if (!whole.c_contiguous) check_contiguous(whole, "memory of a part");
+    if (piece.start > whole.nbytes || size > whole.nbytes - piece.start) {
+      fail(failure::value, size, " bytes at offset ", static_cast<std::ptrdiff_t>(piece.start),
+           " reach outside the memory's ", whole.nbytes);
+    }
+    array.set_part(whole, piece.start, size);
+    return array;
+  }
+  if (piece.form != DEVBUF_BYTES && piece.form != DEVBUF_CONST_BYTES) {
+    fail(failure::value, "a piece's form is 1 to 4, not ", piece.form);
+  }
+  array.set_bytes(piece.start, size);
+  array.where = place::some_host;
+  array.ordinal = cpu_ordinal;
+  array.readonly = piece.form == DEVBUF_CONST_BYTES;
+  array.immutable = false;
+  if (piece.start == 0 || piece.start > PTRDIFF_MAX - size) array.measure();  // which says why not
+  // A bare address may be the caller's GPU memory, and only a started driver is asked.
+  if (!std::exchange(driver_sought_, true)) back_ends.gpus_if_in_use();
+  return array;
+}
+
+const view& piece_reader::add(request& work, role side, const devbuf_piece* given,
+                              const char* name) {
+  const view& array = read(side, given, name);
+  work.add(side, array, keep_of(*given));
+  return array;
+}
+
+const view& piece_reader::add(request& work, role side, const piece_array& pieces, std::size_t i) {
+  try {
+    return add(work, side, pieces[i], "it");
+  } catch (error& problem) {
+    problem.prefix(piece_label(pieces.name(), i));
+    throw;
+  }
+}
+
+std::size_t piece_reader::add_all(request& work, role side, const piece_array& pieces) {
+  work.regions(side).reserve(pieces.size());
+  std::size_t total = 0;
+  for (std::size_t i = 0; i < pieces.size(); ++i) {
+    add_to_total(total, add(work, side, pieces, i).nbytes, pieces.name(), i);
+  }
+  return total;
+}
+
+}  // namespace devbuf::python::c_api

@@ -1,0 +1,65 @@
+// Reads the C interface's operands.
+#pragma once
+
+#include "core/checks.hpp"
+#include "core/single.hpp"
+#include "python/c_api/handles.hpp"
+#include "python/c_api/status.hpp"
+
+namespace devbuf::python::c_api {
+
+// An array of pieces, which may come from a later header whose pieces are longer.
+class piece_array {
+ public:
+  piece_array(const devbuf_piece* first, std::ptrdiff_t count, const char* name);
+
+  std::size_t size() const noexcept { return count_; }
+  const char* name() const noexcept { return name_; }
+  const devbuf_piece* operator[](std::size_t i) const noexcept {
+    return reinterpret_cast<const devbuf_piece*>(address_of(first_) + i * stride_);
+  }
+
+ private:
+  const devbuf_piece* first_;
+  std::size_t count_;
+  std::size_t stride_;
+  const char* name_;
+};
+
+class piece_reader {
+ public:
+  // The view is valid until the next piece on that side.
+  [[gnu::always_inline]] const view& read(role side, const devbuf_piece* given, const char* name) {
+    const devbuf_piece& piece = sized(given, name);
+    const view& array = piece.form == DEVBUF_WHOLE
+                            ? required(piece.memory, "the piece's memory").array
+                            : read_bytes(piece, scratch_[static_cast<std::size_t>(side)]);
+    if (side == role::destination) check_destination(array);
+    return array;
+  }
+
+  [[gnu::always_inline]] operand hold(role side, const devbuf_piece* given, const char* name) {
+    const view& array = read(side, given, name);
+    return {&array, shared<owner>::share(keep_of(*given))};
+  }
+
+  const view& add(request& work, role side, const devbuf_piece* given, const char* name);
+  // An error says which piece it is about.
+  const view& add(request& work, role side, const piece_array& pieces, std::size_t i);
+  // Returns their total size.
+  std::size_t add_all(request& work, role side, const piece_array& pieces);
+
+  static bool is_raw(const devbuf_piece& piece) noexcept { return piece.form < DEVBUF_WHOLE; }
+
+ private:
+  static owner* keep_of(const devbuf_piece& piece) noexcept {
+    return is_raw(piece) ? nullptr : piece.memory->keep.get();
+  }
+
+  const view& read_bytes(const devbuf_piece& piece, view& array);
+
+  view scratch_[2];
+  bool driver_sought_ = false;
+};
+
+}  // namespace devbuf::python::c_api

@@ -1,0 +1,53 @@
+// The boundary at which C++ errors become statuses, and the checks of what C passes in.
+#pragma once
+
+#include <devbuf/devbuf.h>
+
+#include "core/error.hpp"
+
+namespace devbuf::python::c_api {
+
+// For the exception being handled. `out` may be null.
+devbuf_status report_current(const char* operation, devbuf_error* out) noexcept;
+
+// The reverse. It borrows from `given`.
+error to_error(const devbuf_error& given);
+
+// Every way in from C that may be without the GIL runs its body here.
+template <class Body>
+[[gnu::always_inline]] inline devbuf_status c_entry(const char* operation, devbuf_error* out,
+                                                    Body body) noexcept {
+  if (out && out->size < sizeof *out) [[unlikely]]
+    return DEVBUF_VALUE_ERROR;  // raise_error() explains it
+  try {
+    body();
+    return DEVBUF_OK;
+  } catch (...) {
+    return report_current(operation, out);
+  }
+}
+
+template <class T>
+[[gnu::always_inline]] inline T& required(T* pointer, const char* name) {
+  if (!pointer) [[unlikely]]
+    fail(failure::value, name, " is null");
+  return *pointer;
+}
+
+// No struct has grown yet, so each has one shortest size.
+template <class T>
+[[gnu::always_inline]] inline T& sized(T* pointer, const char* name) {
+  if (required(pointer, name).size < sizeof(T)) [[unlikely]] {
+    fail(failure::value, name, " gives its size as ", pointer->size, ", but that struct has ",
+         sizeof(T), " bytes; initialise it as devbuf.h says");
+  }
+  return *pointer;
+}
+
+[[gnu::always_inline]] inline std::size_t not_negative(std::ptrdiff_t value, const char* name) {
+  if (value < 0) [[unlikely]]
+    fail(failure::value, name, " cannot be negative, but is ", value);
+  return static_cast<std::size_t>(value);
+}
+
+}  // namespace devbuf::python::c_api

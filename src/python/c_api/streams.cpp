@@ -1,0 +1,106 @@
+// The C interface's streams.
+#include "python/c_api/completion.hpp"
+#include "python/c_api/handles.hpp"
+#include "python/c_api/status.hpp"
+#include "python/c_api/table.hpp"
+#include "python/devices.hpp"
+#include "python/gil.hpp"
+
+namespace devbuf::python::c_api {
+namespace {
+
+// Runs `body(stream, interrupter)`.
+template <class Body>
+devbuf_status with_stream(const char* name, const devbuf_stream* given, devbuf_error* out,
+                          Body body) noexcept {
+  return c_entry(name, out, [&] {
+    uninterrupted patiently;
+    body(*required(given, "stream").choice.resolve_all(patiently), patiently);
+  });
+}
+
+devbuf_status create(std::int32_t where, devbuf_stream** result, devbuf_error* out) noexcept {
+  return c_entry("stream_create", out, [&] {
+    required(result, "out");
+    shared<stream> made = device_choice(where).resolve().create_stream();
+    *result = make_stream({made.get()}, made);
+  });
+}
+
+devbuf_status wrap_handle(void* handle, std::int32_t where, devbuf_stream** result,
+                          devbuf_error* out) noexcept {
+  return c_entry("stream_wrap", out, [&] {
+    required(result, "out");
+    stream_choice choice{nullptr, check_handle(address_of(handle))};
+    const device* const asked =
+        where == DEVBUF_DEFAULT_DEVICE ? nullptr : &device_choice(where).resolve();
+    shared<stream> keep = choice.bind(asked);
+    if (asked) choice.check_belongs_to(*asked);
+    *result = make_stream(choice, std::move(keep));
+  });
+}
+
+void release_stream(devbuf_stream* given) noexcept {
+  delete given;
+  settle_soon();
+}
+
+devbuf_status handle(const devbuf_stream* given, void** result, devbuf_error* out) noexcept {
+  return c_entry("stream_handle", out, [&] {
+    required(result, "out");
+    uninterrupted patiently;
+    *result = host_pointer(choice_of(given).give_out(patiently));
+  });
+}
+
+devbuf_status device_number(const devbuf_stream* given, std::int32_t* result,
+                            devbuf_error* out) noexcept {
+  return c_entry("stream_device", out, [&] {
+    required(result, "out");
+    *result = given ? given->choice.home_ordinal()
+                    : device_choice(DEVBUF_DEFAULT_DEVICE).resolve().ordinal;
+  });
+}
+
+devbuf_status wait(const devbuf_stream* given, const devbuf_stream* earlier,
+                   devbuf_error* out) noexcept {
+  return with_stream("stream_wait", given, out, [&](stream& it, interrupter& stop) {
+    put_behind(it, *required(earlier, "earlier").choice.resolve_all(stop, it.home.ordinal), stop);
+  });
+}
+
+devbuf_status done(const devbuf_stream* given, int* result, devbuf_error* out) noexcept {
+  return with_stream("stream_done", given, out, [&](stream& it, interrupter&) {
+    required(result, "out");
+    *result = it.done() ? 1 : 0;
+  });
+}
+
+devbuf_status synchronize(const devbuf_stream* given, devbuf_error* out) noexcept {
+  return with_stream("stream_synchronize", given, out,
+                     [](stream& it, interrupter& stop) { it.synchronize(stop); });
+}
+
+devbuf_status notify(const devbuf_stream* given, devbuf_callback callback, void* context,
+                     devbuf_error* out) noexcept {
+  return with_stream("stream_notify", given, out, [&](stream& it, interrupter&) {
+    const auto news = shared<completion>::make("stream_notify", callback, context, std::size_t{0});
+    news->arm(shared<stream>::share(&it), it.notify_when_done(news));
+  });
+}
+
+}  // namespace
+
+void add_streams(devbuf_api& api) noexcept {
+  api.stream_create = create;
+  api.stream_wrap = wrap_handle;
+  api.stream_release = release_stream;
+  api.stream_handle = handle;
+  api.stream_wait = wait;
+  api.stream_done = done;
+  api.stream_synchronize = synchronize;
+  api.stream_notify = notify;
+  api.stream_device = device_number;
+}
+
+}  // namespace devbuf::python::c_api

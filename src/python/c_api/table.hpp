@@ -1,0 +1,27 @@
+// The C interface: a second front on the core, beside the Python one. devbuf.h has its contracts.
+#pragma once
+
+#include <devbuf/devbuf.h>
+
+namespace devbuf::python {
+
+struct state;
+
+namespace c_api {
+
+// Each module has its own, so that the functions that take the table can find their classes.
+struct table : devbuf_api {
+  state* module;
+};
+
+// Each fills in its entries.
+void add_objects(devbuf_api& api) noexcept;
+void add_memory(devbuf_api& api) noexcept;
+void add_streams(devbuf_api& api) noexcept;
+void add_operations(devbuf_api& api) noexcept;
+
+}  // namespace c_api
+
+void add_c_api(PyObject* module);
+
+}  // namespace devbuf::python

@@ -1,0 +1,67 @@
+#include "python/protocols/ndarray.hpp"
+
+#include <algorithm>
+
+#include "python/imported.hpp"
+
+namespace devbuf::python {
+namespace {
+
+// The start of PyArrayObject, as NumPy's C API documents it for versions 1 and 2.
+struct array_fields {
+  PyObject head;
+  void* data;
+  int ndim;
+  std::ptrdiff_t* shape;
+  std::ptrdiff_t* strides;
+  PyObject* base;
+  PyObject* descriptor;
+  unsigned flags;
+
+  bool readonly() const noexcept {
+    constexpr unsigned writeable = 0x400;
+    constexpr unsigned warns_on_write = 1U << 31;  // a broadcast, which is exported read-only
+    return (flags & (writeable | warns_on_write)) != writeable;
+  }
+};
+
+const array_fields& fields_of(PyObject* object) noexcept {
+  return *reinterpret_cast<const array_fields*>(object);
+}
+
+}  // namespace
+
+bool ndarray_reader::read(PyObject* object, imported& out) const {
+  const array_fields& fields = fields_of(object);
+  const auto* const end = known_.begin() + std::min(learnt_, known_.size());
+  const auto* const found = std::find_if(known_.begin(), end, [&](const known_dtype& each) {
+    return each.descriptor.get() == fields.descriptor;
+  });
+  if (found == end) return false;
+  view& array = out.array;
+  array.data = address_of(fields.data);
+  array.readonly = fields.readonly();
+  array.type = found->type;
+  array.shape.assign(fields.shape, fields.shape + fields.ndim);
+  array.strides.assign(fields.strides, fields.strides + fields.ndim);
+  array.measure();
+  out.keep = held_export::make(object);
+  return true;
+}
+
+void ndarray_reader::learn(PyObject* object, imported& out) {
+  const array_fields& fields = fields_of(object);
+  view& array = out.array;
+  const bool agree = address_of(fields.data) == array.data &&
+                     std::cmp_equal(fields.ndim, array.shape.size()) &&
+                     fields.readonly() == array.readonly &&
+                     attribute(object, "dtype").get() == fields.descriptor &&
+                     std::equal(array.shape.begin(), array.shape.end(), fields.shape);
+  // The other dtypes are made anew for each array, and would only crowd these out.
+  if (!agree || array.type.swapped || !find_named(array.type)) return;
+  known_[learnt_++ % known_.size()] = {ref::borrow(fields.descriptor), array.type};
+  // An export tidies the strides that are never used, and the first reading should match the rest.
+  array.strides.assign(fields.strides, fields.strides + fields.ndim);
+}
+
+}  // namespace devbuf::python

@@ -1,0 +1,32 @@
+// Reads a NumPy array's own fields, since its buffer export builds a format string each time.
+#pragma once
+
+#include <array>
+
+#include "core/dtype.hpp"
+#include "python/ref.hpp"
+
+namespace devbuf::python {
+
+struct imported;
+
+// For objects whose type is exactly numpy.ndarray. Holding one is as safe as holding its export:
+// that too is only a reference.
+class ndarray_reader {
+ public:
+  // False for a dtype that has not been learnt.
+  bool read(PyObject* object, imported& out) const;
+  // Takes the dtype from what a protocol has said of the array, if the fields agree with that.
+  void learn(PyObject* object, imported& out);
+
+ private:
+  struct known_dtype {
+    ref descriptor;
+    dtype type;
+  };
+
+  std::array<known_dtype, 16> known_;
+  std::size_t learnt_ = 0;
+};
+
+}  // namespace devbuf::python

@@ -1,0 +1,93 @@
+"""Sizes past 32 bits, and millions of calls."""
+
+import itertools
+import sys
+
+import numpy as np
+import pytest
+
+import devbuf
+from support import MIB, ON_TEST_DRIVER, resident_bytes, slow, zeros
+from support.producers import CudaArray
+
+SIZE = 5 << 30
+ROW = 5 * MIB
+# Five bytes do not divide 2**32, but take a kernel, which the test driver runs far too slowly.
+PATTERN = b"abcd" if ON_TEST_DRIVER else b"abcde"
+
+
+def rows_of(buffer):
+    return [buffer[i : i + ROW] for i in range(0, SIZE, ROW)]
+
+
+def wrong_rows(host, numbers):
+    """The rows that are not the pattern behind their number."""
+    expected = np.frombuffer(bytearray(PATTERN * (ROW // len(PATTERN))), np.uint64)
+    wrong = []
+    for i, (row, number) in enumerate(zip(host.view(np.uint64).reshape(-1, ROW // 8), numbers)):
+        expected[0] = number
+        if not np.array_equal(row, expected):
+            wrong.append(i)
+    return wrong
+
+
+def fill_and_number(buffer):
+    buffer.fill(PATTERN)
+    numbers = np.arange(SIZE // ROW, dtype=np.uint64)
+    devbuf.copy(buffer.view("uint64", [len(numbers)], strides=[ROW]), numbers)
+    return numbers
+
+
+@slow
+def test_five_gibibytes_to_and_from_the_host(device):
+    buffer, host = devbuf.Buffer(SIZE, device), np.empty(SIZE, np.uint8)
+    numbers = fill_and_number(buffer)
+    buffer.copy_to(host)
+    assert wrong_rows(host, numbers) == []
+
+    buffer.fill(0)
+    assert buffer[2**32 - 2 : 2**32 + 2].tobytes() + buffer[-2:].tobytes() == bytes(6)
+    assert devbuf.gather(buffer, rows_of(host)[::-1], stream=devbuf.Stream(device)) == SIZE
+    devbuf.fill(host, 0)
+    assert not host.view(np.uint64).any()
+    assert devbuf.scatter([host[:9], host[9:]], buffer) == SIZE  # one piece of over 4 GiB
+    assert wrong_rows(host, numbers[::-1]) == []
+
+    host[2**32 + 1 : 2**32 + 4] = 1, 2, 3
+    buffer.copy_from(host)
+    assert buffer[2**32 + 1 : 2**32 + 4].tobytes() == b"\1\2\3"
+
+
+def test_five_gibibytes_within_a_gpu(real_gpu):
+    first, second = devbuf.Buffer(SIZE, real_gpu), devbuf.Buffer(SIZE, real_gpu)
+    numbers = fill_and_number(first)
+    second.copy_from(first)
+    devbuf.gather(first, rows_of(second)[::-1])
+    assert wrong_rows(first.copy_to(np.empty(SIZE, np.uint8)), numbers[::-1]) == []
+
+
+def growth_over_ten_million_calls(device, stream):
+    """Holds of Buffers, of foreign exports and of staging memory, none of them ever waited for."""
+    buffer, pinned = zeros(64, device), zeros(64, device, "pinned")
+    array = CudaArray(buffer) if device.is_cuda else np.zeros(64, np.uint8)
+    pieces, resident = [pinned[:4], b"ab", pinned[8:12]], []
+    for _ in range(100):
+        for _ in itertools.repeat(None, 20_000):
+            buffer.fill(1, stream=stream)
+            devbuf.fill(array, 2, stream=stream)
+            buffer.copy_from(pinned, stream=stream)
+            pinned[:8].copy_to(buffer[8:16], stream=stream)
+            devbuf.gather(buffer, pieces, stream=stream)
+        assert sys.getrefcount(array) < 10_000
+        resident.append(resident_bytes())
+    assert buffer.tobytes() == b"\0\0\0\0ab" + bytes(58)
+    return max(resident) - resident[4]
+
+
+@slow
+@pytest.mark.parametrize("given_out", [False, True])
+def test_ten_million_calls_that_nobody_waits_for(device, given_out):
+    stream = devbuf.Stream(device)
+    if given_out and not stream.handle:
+        pytest.skip("a cpu stream has no handle")
+    assert growth_over_ten_million_calls(device, stream) < 32 * MIB  # 3 bytes a call
