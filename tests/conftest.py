@@ -39,6 +39,10 @@ SLOW = {
 BEYOND_SANITIZERS = {
     "test_steady_calls_allocate_nothing": (("asan", "tsan"), "the sanitizer replaces malloc"),
     "test_workers_start_on_first_need": (("tsan",), "the sanitizer starts a thread of its own"),
+    "test_dependent_pieces_give_one_of_the_competing_bytes_and_touch_no_other": (
+        ("tsan",),
+        "its pieces race on purpose",
+    ),
 }
 _used = set()
 
