@@ -39,6 +39,7 @@ SLOW = {
 BEYOND_SANITIZERS = {
     "test_steady_calls_allocate_nothing": (("asan", "tsan"), "the sanitizer replaces malloc"),
     "test_workers_start_on_first_need": (("tsan",), "the sanitizer starts a thread of its own"),
+    "test_mpi4py": (("tsan",), "MPI crashes under it, also without devbuf"),
     "test_dependent_pieces_give_one_of_the_competing_bytes_and_touch_no_other": (
         ("tsan",),
         "its pieces race on purpose",

@@ -179,15 +179,12 @@ def example(request, tmp_path_factory):
         folder = tmp_path_factory.mktemp(name)
         project = shutil.copytree(ROOT / "docs/examples" / name, folder / "project")
         options = "--quiet", "--no-build-isolation", "--no-deps", "--no-index", "--target", folder
-        run(
-            sys.executable,
-            "-m",
-            "pip",
-            "install",
-            *options,
-            project,
-            SKBUILD_CMAKE_BUILD_TYPE="Debug",
-        )
+        settings = {"SKBUILD_CMAKE_BUILD_TYPE": "Debug"}
+        if os.environ.get("DEVBUF_TEST_SANITIZER") == "tsan":
+            # The build cannot ask devbuf, which loads only with this sanitizer's runtime.
+            settings["PKG_CONFIG_PATH"] = option("--pkgconfig-dir")
+            settings["devbuf_DIR"] = option("--cmake-dir")
+        run(sys.executable, "-m", "pip", "install", *options, project, **settings)
         return f"import sys; sys.path.insert(0, {str(folder)!r})"
     return "pass"
 

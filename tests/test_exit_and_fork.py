@@ -43,14 +43,16 @@ ANYWHERE = {
     """,
     "exit with work in flight and exports alive": """
         import asyncio, devbuf
-        stream, buffer = devbuf.Stream(), devbuf.Buffer(1 << 23)
+        stream, buffer = devbuf.Stream(), devbuf.Buffer(3 << 23)
+        # The three streams have no order, so each has bytes of its own.
+        a, b, c = (buffer[it << 23 : (it + 1) << 23] for it in range(3))
         pinned = devbuf.Buffer.pin(bytearray(1 << 23))
         exports = memoryview(pinned), buffer.__dlpack__(), devbuf.Array(pinned)
         async def main():
-            devbuf.aio.Writer(buffer).write(bytes(1 << 23))
-            devbuf.aio.Reader(buffer).read(bytearray(1 << 23))
+            devbuf.aio.Writer(a).write(bytes(1 << 23))
+            devbuf.aio.Reader(b).read(bytearray(1 << 23))
         asyncio.run(main())
-        buffer.copy_from(pinned, stream=stream)
+        c.copy_from(pinned, stream=stream)
         print("ok")
     """,
     "exit with daemon threads inside calls": textwrap.dedent(BUSY_THREADS)
@@ -73,7 +75,9 @@ ANYWHERE = {
     "deleters from native threads and C exit handlers": """
         import atexit, ctypes, devbuf
         from support.producers import USED_NAME, read_capsule, rename_capsule
-        libc, thread = ctypes.CDLL(None), ctypes.c_void_p()
+        libc, thread, detached = ctypes.CDLL(None), ctypes.c_void_p(), (ctypes.c_long * 16)()
+        assert libc.pthread_attr_init(detached) == 0
+        assert libc.pthread_attr_setdetachstate(detached, 1) == 0  # nobody is left to join them
         def take(buffer):
             capsule = buffer.__dlpack__(max_version=(1, 0))
             managed = read_capsule(capsule)
@@ -82,7 +86,7 @@ ANYWHERE = {
         for make in (lambda: devbuf.Buffer(8), lambda: devbuf.Buffer.pin(bytearray(8))):
             # Any library handle will do. With none, ThreadSanitizer drops the argument.
             libc.__cxa_atexit(*take(make()), ctypes.byref(thread))
-            atexit.register(libc.pthread_create, ctypes.byref(thread), None, *take(make()))
+            atexit.register(libc.pthread_create, ctypes.byref(thread), detached, *take(make()))
         print("ok")
     """,
     "fork before first use": """
