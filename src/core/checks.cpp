@@ -185,7 +185,7 @@ void fit_series(request& work, const view& whole, std::size_t total) {
     const region_list& pieces = gathering ? work.srcs : work.dsts;
     std::size_t index = 0;
     for (std::size_t end = 0; (end += work.size_of(pieces[index])) <= whole.nbytes;) ++index;
-    fail(failure::value, "piece ", index, " does not fit: the pieces hold ", total,
+    fail(failure::value, piece_label(nullptr, index), " does not fit: the pieces hold ", total,
          " bytes but the ", name, " has ", whole.nbytes);
   }
   work.narrow_series(0, total);

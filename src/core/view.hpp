@@ -77,6 +77,13 @@ struct view {
     shape[0] = static_cast<std::ptrdiff_t>(size);
   }
 
+  // The same for what a device has allocated. On the cpu every kind is pageable.
+  void set_allocated(address start, std::size_t size, place kind, int home) {
+    set_bytes(start, size);
+    where = home == cpu_ordinal ? place::pageable : kind;
+    ordinal = static_cast<std::int16_t>(home);
+  }
+
   // The same for some of the bytes of a C-contiguous array.
   void set_part(const view& whole, std::size_t offset, std::size_t size) {
     set_bytes(whole.data + offset, size);

@@ -17,16 +17,6 @@ place read_kind(PyObject* kind) {
   fail(failure::value, "unknown kind '", name, "'; use 'device', 'pinned', 'managed' or 'host'");
 }
 
-fresh<buffer_object> make_buffer(state& module, address start, std::size_t size, place where,
-                                 int ordinal, shared<owner> keep) {
-  fresh<buffer_object> made(module);
-  made->array.set_bytes(start, size);
-  made->array.where = where;
-  made->array.ordinal = static_cast<std::int16_t>(ordinal);
-  made->keep = std::move(keep);
-  return made;
-}
-
 // `choose(stream or null)` names the device, without the GIL.
 template <class Choose>
 ref allocate(state& module, std::size_t size, place kind, const stream_choice& choice,
@@ -41,8 +31,10 @@ ref allocate(state& module, std::size_t size, place kind, const stream_choice& c
     ordinal = where.ordinal;
     return where.allocate(kind, size, stop);
   });
-  return make_buffer(module, memory.start, size, ordinal == cpu_ordinal ? place::pageable : kind,
-                     ordinal, std::move(memory.keep));
+  fresh<buffer_object> made(module);
+  made->array.set_allocated(memory.start, size, kind, ordinal);
+  made->keep = std::move(memory.keep);
+  return made;
 }
 
 // Learns from the driver what the memory is, and waits for its producer.
@@ -132,8 +124,9 @@ ref pin_buffer(class_state owner_class, PyObject* object) {
 ref buffer_from_address(class_state owner_class, PyObject* pointer, PyObject* nbytes,
                         PyObject* owner_object) {
   const address start = to_address(pointer, "ptr");
-  auto made = make_buffer(owner_class.module, start, to_size(nbytes, "nbytes"), place::some_host,
-                          cpu_ordinal, {});
+  const std::size_t size = to_size(nbytes, "nbytes");
+  fresh<buffer_object> made(owner_class.module);
+  made->array.set_bytes(start, size);
   made->array.measure();
   // A Buffer's own memory is held, so that closing it cannot pull the memory away.
   if (memory_object* const ours = as_memory(owner_class.module, owner_object)) {

@@ -15,7 +15,7 @@ class private_stream {
     if (stream_ && (ordinal == cpu_ordinal || stream_->home.ordinal != cpu_ordinal)) return stream_;
     shared<stream> next = device_at(ordinal).create_stream();
     uninterrupted promptly;
-    if (stream_) next->wait(*stream_->record(false, promptly).point, promptly);
+    if (stream_) put_behind(*next, *stream_, promptly);
     return stream_ = std::move(next);
   }
 

@@ -59,9 +59,7 @@ devbuf_status allocate(std::ptrdiff_t nbytes, std::int32_t where, std::int32_t k
     uninterrupted patiently;
     auto made = std::make_unique<devbuf_memory>();
     allocation memory = home.allocate(static_cast<place>(kind), size, patiently);
-    made->array.set_bytes(memory.start, size);
-    made->array.where = home.ordinal == cpu_ordinal ? place::pageable : static_cast<place>(kind);
-    made->array.ordinal = static_cast<std::int16_t>(home.ordinal);
+    made->array.set_allocated(memory.start, size, static_cast<place>(kind), home.ordinal);
     made->keep = std::move(memory.keep);
     *result = made.release();
   });

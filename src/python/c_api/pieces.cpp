@@ -15,7 +15,7 @@ const view& piece_reader::read_bytes(const devbuf_piece& piece, view& array) {
   const std::size_t size = not_negative(piece.nbytes, "nbytes");
   if (piece.form == DEVBUF_PART) {
     const view& whole = required(piece.memory, "the piece's memory").array;
-    if (!whole.c_contiguous) check_contiguous(whole, "memory of a part");
+    check_contiguous(whole, "memory of a part");
     if (piece.start > whole.nbytes || size > whole.nbytes - piece.start) {
       fail(failure::value, size, " bytes at offset ", static_cast<std::ptrdiff_t>(piece.start),
            " reach outside the memory's ", whole.nbytes);

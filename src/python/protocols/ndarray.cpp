@@ -52,13 +52,14 @@ bool ndarray_reader::read(PyObject* object, imported& out) const {
 void ndarray_reader::learn(PyObject* object, imported& out) {
   const array_fields& fields = fields_of(object);
   view& array = out.array;
+  // The other dtypes are made anew for each array, and would only crowd these out.
+  if (array.type.swapped || !find_named(array.type)) return;
   const bool agree = address_of(fields.data) == array.data &&
                      std::cmp_equal(fields.ndim, array.shape.size()) &&
                      fields.readonly() == array.readonly &&
                      attribute(object, "dtype").get() == fields.descriptor &&
                      std::equal(array.shape.begin(), array.shape.end(), fields.shape);
-  // The other dtypes are made anew for each array, and would only crowd these out.
-  if (!agree || array.type.swapped || !find_named(array.type)) return;
+  if (!agree) return;
   known_[learnt_++ % known_.size()] = {ref::borrow(fields.descriptor), array.type};
   // An export tidies the strides that are never used, and the first reading should match the rest.
   array.strides.assign(fields.strides, fields.strides + fields.ndim);
