@@ -65,17 +65,16 @@ def bandwidth(peers):
             "devbuf": "dst.copy_from(src, stream=ts_wrapped)",
             "PyTorch": "t_dst.copy_(t_src, True)",
         }
-        busy = peers.transfer(
+        yield cases.writing(
             "1 MiB from pageable memory behind 1 s of work, to return",
             names,
-            {},
+            sides,
             first[:MIB],
             data[:MIB],
             seconds=0,
+            samples=3,
+            before="torch.cuda._sleep(2_000_000_000)",
         )
-        busy.sides, busy.nbytes, busy.before = sides, 0, "torch.cuda._sleep(2_000_000_000)"
-        busy.samples = 3
-        yield busy
 
 
 def pageable(peers):

@@ -6,7 +6,7 @@ import numpy as np
 from peers import contents, noise
 
 import devbuf
-from devbuf._bench.cases import BATCH, KIB, pair_case, size_name
+from devbuf._bench.cases import BATCH, KIB, pair_case, size_name, writing
 from devbuf._bench.harness import Case
 
 LOOP = "for a, b in zip(dsts, srcs): devbuf.copy(a, b, stream=s)"
@@ -145,18 +145,13 @@ def blocks(peers):
             whole = memory.view("uint8", (layers, count, page))
             names[side] = [devbuf.Array(whole[i], ordered=False) for i in range(layers)]
         names["index"] = np.random.default_rng(0).permutation(count)
-        case = peers.transfer(
+        yield writing(
             f"copy_blocks of 1024 blocks in {layers} layers, to enqueue",
             names,
-            {},
+            {"devbuf": "devbuf.copy_blocks(dsts, index, srcs, index, stream=s)"},
             dst,
             data,
             burst=20,
             seconds=0.1,
+            unchecked={"C, one small copy": "raw.copy({n}, p_dst, p_src, 256)"},
         )
-        case.sides, case.nbytes = (
-            {"devbuf": "devbuf.copy_blocks(dsts, index, srcs, index, stream=s)"},
-            0,
-        )
-        case.unchecked = {"C, one small copy": "raw.copy({n}, p_dst, p_src, 256)"}
-        yield case
