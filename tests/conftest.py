@@ -11,7 +11,7 @@ import hypothesis
 import pytest
 
 import devbuf
-from support import BUILD, KINDS, ON_TEST_DRIVER
+from support import BUILD, KINDS, ON_TEST_DRIVER, SANITIZER
 from support.driver import Controls, ForeignStream
 
 # With fewer hardware queues, a stalled stream holds up unrelated ones that share its queue.
@@ -28,7 +28,6 @@ if ON_TEST_DRIVER:
 if "DEVBUF_TEST_INSTRUMENTED" in os.environ:
     sys.modules["torch"] = sys.modules["jax"] = None  # too slow there, so their tests are skipped
 
-SANITIZER = os.environ.get("DEVBUF_TEST_SANITIZER")
 SLOW = {
     "test_cancellation_lets_go_of_pageable_memory",
     "test_concurrent_writes_take_ranges_in_call_order",

@@ -18,8 +18,10 @@ from support.c_api import (
     call,
     contents,
     inspect,
+    integers,
     ordinal_of,
     part,
+    pieces,
     raw,
     table,
     whole,
@@ -38,14 +40,6 @@ def made():
 @pytest.fixture(params=["no stream", "stream"])
 def stream(request, device, made):
     return made.stream(ordinal_of(device)) if request.param == "stream" else None
-
-
-def pieces(*items):
-    return array_of(c.Piece, *items)
-
-
-def integers(*values):
-    return array_of(c_ssize_t, *values)
 
 
 def test_table_opens_with_its_version_and_size():

@@ -10,7 +10,7 @@ import pytest
 import devbuf
 from support import c_api as c
 from support import holding
-from support.c_api import API, Piece, array_of, part, raw, table, whole
+from support.c_api import API, Piece, integers, part, pieces, raw, table, whole
 
 HUGE = (1 << 63) - 1
 SOURCE = raw(b"0123456789ab")
@@ -19,14 +19,6 @@ SOURCE = raw(b"0123456789ab")
 def short(struct):
     struct.size -= 8
     return struct
-
-
-def index(*values):
-    return array_of(c_ssize_t, *values)
-
-
-def two(first, second):
-    return array_of(Piece, first, second)
 
 
 def write(it, **changed):
@@ -68,13 +60,13 @@ CASES = [
     ("count cannot be negative", lambda it: ("gather", it.dst, SOURCE, -1, None, None)),
     ("at most 4194304", lambda it: ("gather", it.dst, SOURCE, HUGE, None, None)),
     ("srcs is null", lambda it: ("gather", it.dst, None, 1, None, None)),
-    ("piece 1 does not fit", lambda it: ("gather", it.dst, two(SOURCE, SOURCE), 2, None, None)),
+    ("piece 1 does not fit", lambda it: ("gather", it.dst, pieces(SOURCE, SOURCE), 2, None, None)),
     (
         "piece 2 of srcs: the total size overflows",
         lambda it: (
             "gather",
             it.dst,
-            array_of(Piece, *[Piece(1, None, 8, HUGE - 8)] * 3),
+            pieces(*[Piece(1, None, 8, HUGE - 8)] * 3),
             3,
             None,
             None,
@@ -82,16 +74,19 @@ CASES = [
     ),
     (
         "piece 1 of dsts: .* read-only",
-        lambda it: ("scatter", two(it.dst, SOURCE), 2, raw(bytes(24)), None, None),
+        lambda it: ("scatter", pieces(it.dst, SOURCE), 2, raw(bytes(24)), None, None),
     ),
     (
         "piece 1: the destination has 12",
-        lambda it: ("copy_batch", two(it.dst, it.dst), two(SOURCE, raw(b"x")), 2, None),
+        lambda it: ("copy_batch", pieces(it.dst, it.dst), pieces(SOURCE, raw(b"x")), 2, None),
     ),
-    ("dst_index is null", lambda it: ("copy_blocks", it.dst, None, SOURCE, index(0), 1, 1, None)),
+    (
+        "dst_index is null",
+        lambda it: ("copy_blocks", it.dst, None, SOURCE, integers(0), 1, 1, None),
+    ),
     (
         r"src_index\[1\] is 12",
-        lambda it: ("copy_blocks", it.dst, index(0, 1), SOURCE, index(0, 12), 1, 2, None),
+        lambda it: ("copy_blocks", it.dst, integers(0, 1), SOURCE, integers(0, 12), 1, 2, None),
         IndexError,
     ),
     ("position is null", lambda it: write(it, position=None)),
@@ -109,8 +104,8 @@ CASES = [
     ),
     ("can be wrapped", lambda it: ("wrap", it.dst, None, None, it.out)),
     ("unknown dtype", lambda it: ("view", it.dst, b"real", 0, None, None, it.out), TypeError),
-    ("reaches outside", lambda it: ("view", it.dst, b"int32", 1, index(4), None, it.out)),
-    ("65 dimensions", lambda it: ("view", it.dst, b"int32", 65, index(1), None, it.out)),
+    ("reaches outside", lambda it: ("view", it.dst, b"int32", 1, integers(4), None, it.out)),
+    ("65 dimensions", lambda it: ("view", it.dst, b"int32", 65, integers(1), None, it.out)),
     ("shape is null", lambda it: ("view", it.dst, b"int32", 1, None, None, it.out)),
     ("memory is null", lambda it: ("inspect", None, c.Info())),
     ("gives its size as 88", lambda it: ("inspect", it.memory, short(c.Info()))),

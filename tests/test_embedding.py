@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 import devbuf
-from support import ROOT, is_exported, output_of, python
+from support import ROOT, SANITIZER, is_exported, output_of, python
 from support.c_api import API, ordinal_of, table
 
 SOURCES = ROOT / "tests/c_api"
@@ -180,7 +180,7 @@ def example(request, tmp_path_factory):
         project = shutil.copytree(ROOT / "docs/examples" / name, folder / "project")
         options = "--quiet", "--no-build-isolation", "--no-deps", "--no-index", "--target", folder
         settings = {"SKBUILD_CMAKE_BUILD_TYPE": "Debug"}
-        if os.environ.get("DEVBUF_TEST_SANITIZER") == "tsan":
+        if SANITIZER == "tsan":
             # The build cannot ask devbuf, which loads only with this sanitizer's runtime.
             settings["PKG_CONFIG_PATH"] = option("--pkgconfig-dir")
             settings["devbuf_DIR"] = option("--cmake-dir")

@@ -6,7 +6,7 @@ import textwrap
 
 import pytest
 
-from support import ON_TEST_DRIVER, python, slow
+from support import ON_TEST_DRIVER, SANITIZER, python, slow
 
 BUSY_THREADS = """
     import threading, time, devbuf
@@ -278,7 +278,7 @@ def failures(cases, device):
 
 @pytest.mark.parametrize("kind", ["exit", "fork"])
 def test_every_exit_and_fork_is_clean(device, kind):
-    if kind == "fork" and os.environ.get("DEVBUF_TEST_SANITIZER"):
+    if kind == "fork" and SANITIZER:
         pytest.skip("the sanitizers' own locks do not survive a fork among threads")
     cases = [it for it in cases_for(device) if it.startswith("fork") == (kind == "fork")]
     assert failures(cases * 2, device) == []

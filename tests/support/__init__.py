@@ -18,6 +18,7 @@ ROOT = Path(__file__).resolve().parents[2]
 BUILD = Path(os.environ["DEVBUF_TEST_BUILD"]) if "DEVBUF_TEST_BUILD" in os.environ else None
 ON_TEST_DRIVER = BUILD is not None and not os.environ.get("DEVBUF_TEST_GPU")
 PATIENCE = 10
+SANITIZER = os.environ.get("DEVBUF_TEST_SANITIZER")
 SLOW = os.environ.get("DEVBUF_TEST_SLOW") == "1"
 
 

@@ -16,6 +16,7 @@ from ctypes import (
 
 import devbuf
 from support import PATIENCE
+from support.producers import Deleter, capsule_pointer
 
 OK, TYPE_ERROR, VALUE_ERROR, INDEX_ERROR, RUNTIME_ERROR, CUDA_ERROR, OUT_OF_MEMORY = range(7)
 CPU, DEFAULT_DEVICE = -1, -2
@@ -60,7 +61,6 @@ class Piece(Sized):
     )
 
 
-Deleter = ctypes.CFUNCTYPE(None, c_void_p)
 Callback = ctypes.CFUNCTYPE(None, c_void_p, c_ssize_t, POINTER(Error))
 TYPES = {"p": c_void_p, "n": c_ssize_t, "i": c_int32, "o": py_object, "v": None}
 
@@ -114,8 +114,7 @@ class Table(ctypes.Structure):
     )
 
 
-_get_pointer = prototype("p op", ctypes.PYFUNCTYPE)(("PyCapsule_GetPointer", ctypes.pythonapi))
-API = _get_pointer(devbuf._native._C_API, b"devbuf._native._C_API")
+API = capsule_pointer(devbuf._native._C_API, b"devbuf._native._C_API")
 table = Table.from_address(API)
 
 
@@ -160,6 +159,14 @@ def part(memory, offset, nbytes):
 
 def array_of(kind, *items):
     return (kind * len(items))(*items)
+
+
+def pieces(*items):
+    return array_of(Piece, *items)
+
+
+def integers(*values):
+    return array_of(c_ssize_t, *values)
 
 
 def inspect(memory):
