@@ -236,6 +236,28 @@ def test_deleter_waits_for_queued_work(gpu, any_stream, made):
     assert noted.wait() == [5] and backing.tobytes() == b"xxxx"
 
 
+def test_deleter_waits_for_the_legacy_stream_and_its_caller_does_not(gpu):
+    backing, noted, legacy = zeros(4, gpu), c.Recorder(), ForeignStream(1)
+    buffer = table.wrap_buffer(API, byref(raw(backing)), noted.deleter, 5)
+    with Gate(legacy):
+        legacy.memset(buffer.ptr, 7, 4)
+        buffer.close()
+        assert noted.calls == []
+    assert noted.wait() == [5] and backing.tobytes() == b"\7" * 4
+
+
+def test_deleter_waits_while_a_capture_bars_the_legacy_stream(gpu):
+    backing, noted, capturing = zeros(4, gpu), c.Recorder(), ForeignStream(blocking=True)
+    buffer = table.wrap_buffer(API, byref(raw(backing)), noted.deleter, 5)
+    with Graph(capturing) as graph:
+        capturing.memset(buffer.ptr, 7, 4)
+        buffer.close()
+        assert noted.calls == []
+    assert noted.wait() == [5]
+    graph.destroy()
+    capturing.destroy()
+
+
 def test_deleter_runs_once_when_wrapping_fails():
     noted, null = c.Recorder(), c.Piece(1, None, 0, 4)
     assert c.attempt("wrap", null, noted.deleter, 1, byref(c_void_p())).status == c.VALUE_ERROR

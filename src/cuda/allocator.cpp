@@ -4,8 +4,8 @@
 #include <bit>
 
 #include "core/chores.hpp"
+#include "core/exportable.hpp"
 #include "core/tuning.hpp"
-#include "cuda/exportable.hpp"
 
 namespace devbuf::cuda {
 namespace {
@@ -21,10 +21,10 @@ std::size_t rounded(std::size_t size) noexcept {
 class allocator::block final : public exportable, private chore {
  public:
   block(allocator& source, std::size_t bytes) noexcept
-      : exportable(source.home_, source.context_), size(bytes), source_(source) {}
+      : exportable(source.home_), size(bytes), source_(source) {}
 
   std::size_t allocated_on(int ordinal) const noexcept override {
-    return ordinal == context_.ordinal ? size : 0;
+    return ordinal == source_.context_.ordinal ? size : 0;
   }
 
   void evict() noexcept { (source_.pooled() ? chores::driver : chores::blocking).add(*this); }
@@ -39,7 +39,7 @@ class allocator::block final : public exportable, private chore {
   void unused() noexcept override { start != 0 ? source_.put(*this) : delete this; }
 
   void clean_up() noexcept override {
-    release_in(context_, "freeing memory", [&] { source_.free_raw(start); });
+    release_in(source_.context_, "freeing memory", [&] { source_.free_raw(start); });
     delete this;
   }
 

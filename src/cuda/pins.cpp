@@ -4,7 +4,7 @@
 
 #include "core/busy_streams.hpp"
 #include "core/chores.hpp"
-#include "cuda/exportable.hpp"
+#include "core/exportable.hpp"
 
 namespace devbuf::cuda {
 namespace {
@@ -36,9 +36,10 @@ class pin_registry::registration final : public exportable, private chore {
  public:
   registration(pin_registry& registry, extent range, shared<owner> keep, device& home,
                const context& owner_context) noexcept
-      : exportable(home, owner_context),
+      : exportable(home),
         bytes(range),
         registry_(registry),
+        context_(owner_context),
         keep_(std::move(keep)) {}
 
   void lock_pages(bool readonly) {
@@ -80,6 +81,7 @@ class pin_registry::registration final : public exportable, private chore {
   }
 
   pin_registry& registry_;
+  const context& context_;
   shared<owner> keep_;
   bool locked_ = false;
 };

@@ -1,5 +1,5 @@
 // The C interface's memory: allocated, wrapped or viewed.
-#include "core/chores.hpp"
+#include "core/exportable.hpp"
 #include "python/c_api/pieces.hpp"
 #include "python/c_api/table.hpp"
 #include "python/devices.hpp"
@@ -14,37 +14,22 @@ static_assert(DEVBUF_HOST == int{std::uint8_t(place::pageable)} &&
               DEVBUF_DEVICE == int{std::uint8_t(place::device)} && DEVBUF_CPU == cpu_ordinal);
 
 // The caller's memory, which goes back through the caller's deleter.
-class lent_memory final : public owner, private chore {
+class lent_memory final : public exportable, private chore {
  public:
-  lent_memory(deleter_call&& deleter, int ordinal, shared<owner> pin) noexcept
-      : deleter_(std::move(deleter)), pin_(std::move(pin)), ordinal_(ordinal) {}
-
-  void note_export() noexcept override { exported_ = true; }
+  lent_memory(deleter_call&& deleter, device& home, shared<owner> pin) noexcept
+      : exportable(home), deleter_(std::move(deleter)), pin_(std::move(pin)) {}
 
  private:
-  // A deleter may take any time. What a GPU can reach must not be freed after a fork.
-  void dispose() noexcept override {
-    if (ordinal_ == cpu_ordinal || generation_ == this_generation()) chores::blocking.add(*this);
-  }
+  // A deleter may take any time.
+  void unused() noexcept override { chores::blocking.add(*this); }
 
   void clean_up() noexcept override {
-    try {
-      uninterrupted patiently;
-      if (exported_ && ordinal_ != cpu_ordinal) {
-        device_at(ordinal_).default_stream().synchronize(patiently);
-      }
-    } catch (...) {
-      report_unraisable("waiting to run a deleter");
-    }
     deleter_.run();
     delete this;
   }
 
   deleter_call deleter_;
   shared<owner> pin_;
-  const int ordinal_;
-  const unsigned generation_ = this_generation();
-  std::atomic<bool> exported_{false};
 };
 
 devbuf_status allocate(std::ptrdiff_t nbytes, std::int32_t where, std::int32_t kind,
@@ -159,7 +144,8 @@ std::unique_ptr<devbuf_memory> wrap_memory(const devbuf_piece* bytes, deleter_ca
   auto made = located(bytes, "bytes");
   made->has_deleter = static_cast<bool>(deleter);
   if (deleter) {
-    made->keep = shared<lent_memory>::make(std::move(deleter), made->array.ordinal, made->keep);
+    device& home = device_at(made->array.ordinal);
+    made->keep = shared<lent_memory>::make(std::move(deleter), home, made->keep);
   }
   return made;
 }

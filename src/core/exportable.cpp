@@ -1,11 +1,13 @@
-#include "cuda/exportable.hpp"
+#include "core/exportable.hpp"
 
 #include "core/stream.hpp"
 
-namespace devbuf::cuda {
+namespace devbuf {
 
 void exportable::dispose() noexcept {
-  if (context_.inherited()) return;
+  if (home_.ordinal == cpu_ordinal) return unused();
+  // What a GPU can reach must not be freed in a forked child.
+  if (generation_ != this_generation()) return;
   exported_.load(std::memory_order_relaxed) ? chores::driver.add(wait_) : unused();
 }
 
@@ -31,4 +33,4 @@ void exportable::legacy_wait::clean_up() noexcept {
   }
 }
 
-}  // namespace devbuf::cuda
+}  // namespace devbuf

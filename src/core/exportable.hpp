@@ -5,9 +5,9 @@
 
 #include "core/backend.hpp"
 #include "core/chores.hpp"
-#include "cuda/context.hpp"
+#include "core/process.hpp"
 
-namespace devbuf::cuda {
+namespace devbuf {
 
 // Once exported, it outlives its last owner until the legacy default stream has caught up.
 class exportable : public owner {
@@ -15,13 +15,10 @@ class exportable : public owner {
   void note_export() noexcept final { exported_.store(true, std::memory_order_relaxed); }
 
  protected:
-  exportable(device& home, const context& owner_context) noexcept
-      : context_(owner_context), home_(home) {}
+  explicit exportable(device& home) noexcept : home_(home) {}
 
   // Nothing uses the memory any more. It has the limits of dispose().
   virtual void unused() noexcept = 0;
-
-  const context& context_;
 
  private:
   struct legacy_wait final : chore {
@@ -33,8 +30,9 @@ class exportable : public owner {
   void dispose() noexcept final;
 
   device& home_;
+  const unsigned generation_ = this_generation();
   std::atomic<bool> exported_{false};
   legacy_wait wait_{*this};
 };
 
-}  // namespace devbuf::cuda
+}  // namespace devbuf
