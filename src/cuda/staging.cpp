@@ -24,6 +24,7 @@ class pipeline : immovable {
  public:
   pipeline(const target& on, const piece_list& pieces, direction way)
       : on_(on),
+        up_(way == direction::up),
         bytes_(pieces, way),
         chunk_(std::clamp(std::bit_floor(bytes_.size() / tuning.chunks_wanted), tuning.chunk_min,
                           tuning.chunk_max)),
@@ -34,16 +35,15 @@ class pipeline : immovable {
     lease_slots();
   }
 
-  template <direction Way>
   void transfer() {
     try {
-      run<Way>();
+      run();
     } catch (...) {
       leave_slots_with_stream();
       throw;
     }
     // A download has waited for all its chunks.
-    if (Way == direction::up) leave_slots_with_stream();
+    if (up_) leave_slots_with_stream();
   }
 
  private:
@@ -78,7 +78,6 @@ class pipeline : immovable {
   slot& slot_of(std::size_t chunk) noexcept { return slots_[chunk % leases_.size()]; }
   address origin_of(std::size_t chunk) noexcept { return slot_of(chunk).start - chunk * chunk_; }
 
-  template <direction Way>
   void run() {
     const auto copy_grain = [this](std::size_t grain) {
       const std::size_t begin = grain * grain_;
@@ -90,7 +89,7 @@ class pipeline : immovable {
     // Workers would have to pull warm bytes out of this core's cache, and it would pull them back.
     crew team(copy_grain, on_.how.warm ? 0 : workers::helpers_for(bytes_.size()));
     for (backoff waiting(on_.how.stop); copied_ < chunks_;) {
-      const bool advanced = Way == direction::up ? advance_upload(team) : advance_download(team);
+      const bool advanced = up_ ? advance_upload(team) : advance_download(team);
       if (advanced || team.help()) {
         waiting.reset();
         if (chunks_ > 1) on_.how.stop.poll();
@@ -146,6 +145,7 @@ class pipeline : immovable {
   }
 
   const target& on_;
+  const bool up_;
   const sequence bytes_;
   const std::size_t chunk_;
   const std::size_t chunks_;
@@ -163,11 +163,11 @@ class pipeline : immovable {
 }  // namespace
 
 void stage_uploads(const target& on, const piece_list& pieces) {
-  pipeline(on, pieces, direction::up).transfer<direction::up>();
+  pipeline(on, pieces, direction::up).transfer();
 }
 
 void stage_downloads(const target& on, const piece_list& pieces) {
-  pipeline(on, pieces, direction::down).transfer<direction::down>();
+  pipeline(on, pieces, direction::down).transfer();
 }
 
 }  // namespace devbuf::cuda
