@@ -38,9 +38,11 @@ ssize_array long_axes(const view& array, std::size_t first_axis) {
 
 // The second place at which some index stands, or the end.
 std::size_t find_repeat(std::span<const std::ptrdiff_t> indices, std::size_t largest) {
+  using numbered = std::pair<std::ptrdiff_t, std::size_t>;
   // Bytes, since setting bits would chain each store to the one before.
   constexpr std::size_t stack_bytes = 4096;
-  if (largest < std::max(stack_bytes, 64 * indices.size())) {
+  constexpr std::size_t most_bytes = most_pieces * sizeof(numbered);  // what sorting can take
+  if (largest < std::clamp(64 * indices.size(), stack_bytes, most_bytes)) {
     small_vector<bool, stack_bytes> seen;
     seen.resize(largest + 1);
     bool* const marks = seen.data();
@@ -48,7 +50,7 @@ std::size_t find_repeat(std::span<const std::ptrdiff_t> indices, std::size_t lar
     return static_cast<std::size_t>(std::ranges::find_if(indices, again) - indices.begin());
   }
   // Few indices into a huge array: such a map would cost more than sorting.
-  std::vector<std::pair<std::ptrdiff_t, std::size_t>> sorted(indices.size());
+  std::vector<numbered> sorted(indices.size());
   for (std::size_t i = 0; i < indices.size(); ++i) sorted[i] = {indices[i], i};
   std::ranges::sort(sorted);
   const auto repeat = std::ranges::adjacent_find(sorted, {}, [](auto each) { return each.first; });
