@@ -182,4 +182,15 @@ bool order_export(const view& array, std::optional<stream_handle> producer, stre
   return waits;
 }
 
+void order_use(const view& array, std::optional<stream_handle> producer, bool tracked,
+               const stream_choice& user, interrupter& stop) {
+  const shared<stream> waiter = user.given() ? user.resolve(array.ordinal) : shared<stream>();
+  if (waiter && waiter->is_shared() && waiter->capturing()) return;
+  if (waiter && producer) {
+    put_behind(*waiter, *stream_choice{nullptr, producer}.resolve(array.ordinal), stop);
+    producer.reset();
+  }
+  if (producer || tracked) order_export(array, producer, waiter.get(), stop);
+}
+
 }  // namespace devbuf

@@ -20,7 +20,7 @@ struct memory_object : instance {
   shared<owner> keep;
   bool closed = false;
   bool keeps_export = false;  // `keep` is a held_export
-  bool has_deleter = false;   // from the C interface; it can block, as unpinning can
+  bool has_deleter = false;   // from the C interface; needed after `keep` has gone
   view array;
   shared<owner> lent;  // for exports that end only when this object does
 

@@ -22,18 +22,6 @@ Result object_entry(const devbuf_api* api, const char* operation, Result on_erro
   return entry<Result>(module, operation, on_error, [&] { return body(module); });
 }
 
-// Without the GIL. `tracked` says that devbuf knows of its own queued work on the memory.
-void order_for(const stream_choice& user, const view& array, std::optional<stream_handle> producer,
-               bool tracked, interrupter& stop) {
-  const shared<stream> waiter = user.given() ? user.resolve(array.ordinal) : shared<stream>();
-  if (waiter && waiter->is_shared() && waiter->capturing()) return;
-  if (waiter && producer) {
-    put_behind(*waiter, *stream_choice{nullptr, producer}.resolve(array.ordinal), stop);
-    producer.reset();
-  }
-  if (producer || tracked) order_export(array, producer, waiter.get(), stop);
-}
-
 devbuf_memory* describe(const devbuf_api* api, PyObject* object, const devbuf_stream* on,
                         std::uint32_t flags) noexcept {
   return object_entry<devbuf_memory*>(api, "describe", nullptr, [&](state& module) {
@@ -60,7 +48,7 @@ devbuf_memory* describe(const devbuf_api* api, PyObject* object, const devbuf_st
     if (waits || unknown) {
       without_gil([&](interrupter& stop) {
         if (unknown) made->keep = join(locate(array), made->keep);
-        if (waits) order_for(choice, array, got.producer, tracked, stop);
+        if (waits) order_use(array, got.producer, tracked, choice, stop);
       });
     }
     if (on_gpu(array.where)) check_stream_reaches(choice, array.ordinal);
