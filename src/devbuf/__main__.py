@@ -11,10 +11,6 @@ import sys
 from pathlib import Path
 
 import devbuf
-from devbuf._bench.cases import MIB, headline
-from devbuf._bench.peers import Peers
-from devbuf._bench.report import report
-from devbuf._demo import demonstrate
 
 PACKAGE = Path(devbuf.get_include()).parent
 FOLDERS = {
@@ -60,18 +56,28 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     return options
 
 
+def run(options: argparse.Namespace) -> int:
+    # Imported late, so that a build system which asks for a folder does not wait for them.
+    from devbuf._bench.cases import MIB, headline
+    from devbuf._bench.peers import Peers
+    from devbuf._bench.report import report
+    from devbuf._demo import demonstrate
+
+    device = devbuf.Device(options.device) if options.device else devbuf.default_device()
+    if not options.bench:
+        return 0 if demonstrate(device, options.file, options.mib * MIB) else 1
+    peers = Peers(device)
+    report(peers, headline(peers, options.mib * MIB), options.json)
+    return 0
+
+
 def main() -> int:
     options = parse(sys.argv[1:])
     if options.folder:
         print(options.folder)
         return 0
     try:
-        device = devbuf.Device(options.device) if options.device else devbuf.default_device()
-        if not options.bench:
-            return 0 if demonstrate(device, options.file, options.mib * MIB) else 1
-        peers = Peers(device)
-        report(peers, headline(peers, options.mib * MIB), options.json)
-        return 0
+        return run(options)
     except (OSError, ValueError, OverflowError, MemoryError, devbuf.CudaError) as problem:
         print(f"devbuf: {str(problem) or 'out of memory'}", file=sys.stderr)
         return 2
