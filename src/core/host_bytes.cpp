@@ -5,6 +5,8 @@
 #include <cstring>
 #include <utility>
 
+#include "core/tuning.hpp"
+
 #ifdef __x86_64__
 #include <immintrin.h>
 #endif
@@ -12,16 +14,14 @@
 namespace devbuf {
 namespace {
 
-// How far ahead to prefetch, since the hardware stops at the end of each page.
-constexpr std::size_t lookahead = 2048;
-
 #ifdef __x86_64__
 
 // Writes whole cache lines; `dst` is aligned to one.
 [[gnu::target("avx2")]] void stream_lines(std::byte* dst, const std::byte* src,
                                           std::size_t size) noexcept {
+  const address ahead = address_of(src) + tuning.lookahead;
   for (std::size_t i = 0; i < size; i += cache_line) {
-    __builtin_prefetch(host_pointer(address_of(src) + i + lookahead), 0, 2);
+    __builtin_prefetch(host_pointer(ahead + i), 0, 2);
     const auto* const from = reinterpret_cast<const __m256i*>(src + i);
     auto* const to = reinterpret_cast<__m256i*>(dst + i);
     const __m256i low = _mm256_loadu_si256(from);
@@ -56,8 +56,8 @@ void copy_narrow_rows(const rows& part) noexcept {
 // The hardware prefetcher does not follow a source that has gaps between rows of a few lines.
 void copy_wide_rows(const rows& part, stores how) noexcept {
   const bool gaps = std::cmp_greater(std::abs(part.src_pitch), part.width);
-  const std::size_t fetched = gaps ? std::min(part.width, lookahead) : 0;
-  const address ahead = (lookahead / part.width + 1) * static_cast<address>(part.src_pitch);
+  const std::size_t fetched = gaps ? std::min(part.width, tuning.lookahead) : 0;
+  const address ahead = (tuning.lookahead / part.width + 1) * static_cast<address>(part.src_pitch);
   for_each_row(part, [&](address dst, address src) {
     for (std::size_t i = 0; i < fetched; i += cache_line) {
       __builtin_prefetch(host_pointer(src + ahead + i), 0, 2);

@@ -54,10 +54,14 @@ inline constexpr std::size_t mib = 1024 * kib;
   /* They gain 10% once the destination outgrows the cache. */                            \
   X(streaming_down_min, 32 * mib)                                                         \
   X(streaming_host_min, 16 * mib)                                                         \
+  /* How far ahead to prefetch, since the hardware stops at the end of each page. */      \
+  X(lookahead, 2 * kib)                                                                   \
   /* About a microsecond of host copying, done with the GIL held. */                      \
   X(gil_bytes_max, 32 * kib)                                                              \
   /* Planning a piece costs as much as copying this much, so shorter bytes are joined, */ \
   X(joined_piece_max, 1 * kib)                                                            \
+  /* if there are enough to make up for the second copy, */                               \
+  X(joined_pieces_min, 16)                                                                \
   /* with the GIL held, and while they stay in the cache. */                              \
   X(joined_bytes_max, 512 * kib)                                                          \
   /* Tens of microseconds of packing, done on the event loop. */                          \

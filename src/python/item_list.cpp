@@ -48,8 +48,7 @@ std::size_t item_list::add_all(request& work, operand_reader& reader, role side)
 }
 
 std::size_t item_list::size_if_joined() const noexcept {
-  constexpr std::size_t fewest = 16;
-  if (size() < fewest) return 0;
+  if (size() < tuning.joined_pieces_min) return 0;
   std::size_t total = 0;
   for (const ref& item : items_) {
     if (!PyBytes_CheckExact(item.get())) return 0;
