@@ -34,6 +34,7 @@ JOBS = {"kv": job_kv.kv, "checkpoint": job_checkpoint.checkpoint, "server": job_
 SWEEPS = {
     "sweep-staging": sweeps.staging,
     "sweep-pieces": sweeps.pieces,
+    "sweep-to-host": sweeps.to_host,
     "sweep-kernels": sweeps.kernels,
 }
 GROUPS = {**ANYWHERE, **ON_GPU, **JOBS, **SWEEPS}

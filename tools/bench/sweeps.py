@@ -77,6 +77,19 @@ def pieces(peers):
                     )
 
 
+def to_host(peers):
+    """What the narrower launch towards the host costs, by piece size and total."""
+    choices = {
+        "narrow": {"to_host_piece_min": 0, "to_host_bytes_min": 0},
+        "wide": {"to_host_piece_min": NEVER},
+    }
+    for size in (KIB, 2 * KIB, 4 * KIB, 32 * KIB):
+        for total in (MIB, 8 * MIB, 32 * MIB):
+            sides = peers.waiting({"devbuf": BATCH})
+            case = pair_case(peers, total // size, size, ("pinned", "device"), sides)
+            yield varied(case, **choices)
+
+
 def kernels(peers):
     for case in block_cases(peers, 40, 8 * KIB, False):
         yield varied(
