@@ -5,7 +5,7 @@ import pytest
 import devbuf
 from support import holding, zeros
 from support.driver import ForeignStream, Gate
-from support.producers import CudaArray, DLPackArray, ExchangeArray, Legacy
+from support.producers import CudaArray, DLPackArray, ExchangeArray, Legacy, gpus_asked
 
 SEVENS = b"\7" * 64
 GPU_KINDS = ["device", "pinned", "managed"]
@@ -108,6 +108,31 @@ def test_operand_is_used_after_its_producer(
         gate.open_soon()
         assert seen.tobytes() == SEVENS
     current.destroy()
+
+
+def test_each_batch_asks_anew_for_the_current_stream(gpu, monkeypatch):
+    buffer, seen, stream = zeros(64, gpu), zeros(128, gpu), devbuf.Stream(gpu)
+    array, set_current = make_producer("table", buffer, monkeypatch)
+    pieces = [array, devbuf.Array(array)]
+    for value, current in enumerate([ForeignStream(), ForeignStream()], 1):
+        set_current(current)
+        with Gate(current) as gate:
+            current.memset(buffer.ptr, value, 64)
+            devbuf.gather(seen, pieces, stream=stream)
+            gate.open_soon()
+            assert seen.tobytes() == bytes([value]) * 128
+        current.destroy()
+
+
+def test_batch_asks_for_the_current_stream_of_each_gpu(gpu, second_gpu):
+    near, far, seen = holding(SEVENS, gpu), zeros(64, second_gpu), zeros(192, gpu)
+    pieces = [
+        ExchangeArray(it.ptr, [64], device_type=2, device_id=int(it is far))
+        for it in (near, near, far)
+    ]
+    gpus_asked.clear()
+    devbuf.gather(seen, pieces)
+    assert list(gpus_asked) == [0, 1] and seen.tobytes() == SEVENS * 2 + bytes(64)
 
 
 @pytest.mark.parametrize("protocol", ["interface", "table", "dlpack"])

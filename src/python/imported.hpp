@@ -9,9 +9,17 @@
 
 namespace devbuf::python {
 
+// What an exchange table last said. A batch asks once, since that is a sixth of a tensor's cost.
+struct current_stream {
+  const dlpack::exchange_api* api = nullptr;
+  int ordinal = cpu_ordinal;
+  stream_handle handle = 0;
+};
+
 // Who will use the memory. DLPack's producers must be told.
 struct consumer {
   const stream_choice* on = nullptr;  // null: nobody yet, so do not order anything
+  current_stream* heard = nullptr;
 };
 
 // How to learn which stream an array's producer is using. It can change between uses.

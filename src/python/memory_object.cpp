@@ -56,7 +56,7 @@ std::optional<stream_handle> memory_object::ask_producer(consumer user) {
   switch (query.by) {
     case producer_query::way::exchange_api:
       locate_gpu();
-      return current_stream_of(*query.exchange, array.ordinal);
+      return current_stream_of(*query.exchange, array.ordinal, user);
     case producer_query::way::cuda_interface:
       return read_interface_stream(
           *module, attribute(source.get(), (*module)[word::dunder_cuda_array_interface]).get());

@@ -172,18 +172,18 @@ operand operand_reader::read_foreign(role side, PyObject* object) {
   if (can_borrow(object)) return {&borrow_bytes(side, object)};
   ran_python_ = true;
   if (memory_object* const ours = as_memory(module_, object)) {
-    const auto producer = ours->ask_producer({&choice_});
+    const auto producer = ours->ask_producer({&choice_, &heard_});
     return {&ours->array, ours->holder(), producer};
   }
   view& array = scratch_[static_cast<std::size_t>(side)];
   array.reset();
-  imported got{array, {&choice_}};
+  imported got{array, {&choice_, &heard_}};
   import_foreign(module_, object, got);
   return {&array, std::move(got.keep), got.producer};
 }
 
 const view& operand_reader::add_foreign(request& work, role side, PyObject* object) {
-  const operand described = read_foreign(side, object);
+  operand described = read_foreign(side, object);
   described.add_to(work, side);
   return *described.array;
 }

@@ -73,6 +73,7 @@ class operand_reader {
 
   state& module_;
   const stream_choice& choice_;
+  current_stream heard_;
   bool borrowing_ = true;
   bool ran_python_ = false;
   view scratch_[2];

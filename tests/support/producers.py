@@ -1,5 +1,6 @@
 """Stand-ins for other libraries' arrays, written from the protocols' specifications."""
 
+import collections
 import ctypes
 from ctypes import POINTER, c_char_p, c_int32, c_int64, c_uint8, c_uint16, c_uint32, c_uint64
 from ctypes import c_void_p as pointer
@@ -129,7 +130,11 @@ def _from_object(array, out):
     return 0
 
 
+gpus_asked = collections.deque(maxlen=8)
+
+
 def _current_stream(device_type, device_id, out):
+    gpus_asked.append(device_id)
     out[0] = ExchangeArray.current.handle if ExchangeArray.current else 0
     return 0
 

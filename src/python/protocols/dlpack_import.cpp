@@ -148,9 +148,13 @@ const exchange_api* find_exchange_api(const ref& capsule) noexcept {
   return usable ? api : nullptr;
 }
 
-stream_handle current_stream_of(const exchange_api& api, int ordinal) {
+stream_handle current_stream_of(const exchange_api& api, int ordinal, consumer user) {
+  if (user.heard && user.heard->api == &api && user.heard->ordinal == ordinal) {
+    return user.heard->handle;
+  }
   void* raw = nullptr;
   check(into_python([&] { return api.current_stream(device_type::cuda, ordinal, &raw); }));
+  if (user.heard) *user.heard = {&api, ordinal, address_of(raw)};
   return address_of(raw);
 }
 
@@ -173,7 +177,7 @@ void import_by_exchange_api(PyObject* object, const type_hints& hints, imported&
   }
   if (!has_streams(described.device_type)) return;
   out.query = {.by = producer_query::way::exchange_api, .exchange = &api};
-  if (out.user.on) out.producer = current_stream_of(api, described.device_id);
+  if (out.user.on) out.producer = current_stream_of(api, described.device_id, out.user);
 }
 
 void import_capsule(PyObject* capsule, imported& out) {

@@ -14,7 +14,7 @@ void import_capsule(PyObject* capsule, imported& out);
 // False if the object has no __dlpack__.
 bool import_by_dlpack(state& module, PyObject* object, const type_hints& hints, imported& out);
 
-stream_handle current_stream_of(const dlpack::exchange_api& api, int ordinal);
+stream_handle current_stream_of(const dlpack::exchange_api& api, int ordinal, consumer user);
 
 // Has the producer order the consumer's stream after its own, and returns the stream that it did.
 std::optional<stream_handle> order_by_dlpack(state& module, PyObject* object, bool torch,
