@@ -31,7 +31,8 @@ struct dtype {
   // a hash of a record's fields.
   std::uint32_t detail = 0;
   element kind = element::unsigned_int;
-  bool swapped = false;  // big-endian
+  bool swapped = false;      // big-endian
+  std::uint16_t unused = 0;  // with padding, a copy is two overlapping moves, which stall a reader
 
   friend bool operator==(const dtype&, const dtype&) = default;
 
