@@ -41,6 +41,7 @@ host = static_library(
   'host',
   files(
     'host/cpu.cpp',
+    'host/pages.cpp',
     'host/system_files.cpp',
     'host/thread_count.cpp',
   ),

@@ -1,6 +1,7 @@
 """Promise 3, and the ring of pinned chunks behind it."""
 
 import concurrent.futures
+import contextlib
 import mmap
 import os
 
@@ -21,6 +22,31 @@ def test_round_trip(device, size):
     buffer.copy_from(data)
     buffer.copy_to(memoryview(back)[1:-1])
     assert back == b"\0" + data + b"\0"
+
+
+@pytest.mark.parametrize("huge", [False, True])
+@pytest.mark.parametrize("backing", ["private", "shared", "file"])
+def test_new_pages_get_their_bytes_and_no_others(device, tmp_path, backing, huge):
+    data, size, gap = noise(23 * MIB + 1), 30 * MIB, 5 * MIB + 3
+    with open(tmp_path / "new", "w+b") as file:
+        file.truncate(size)
+        flags = mmap.MAP_PRIVATE if backing == "private" else mmap.MAP_SHARED
+        mapping = mmap.mmap(file.fileno() if backing == "file" else -1, size, flags)
+    with contextlib.suppress(OSError):
+        mapping.madvise(mmap.MADV_HUGEPAGE if huge else mmap.MADV_NOHUGEPAGE)
+    whole, cut = memoryview(mapping), 9 * MIB
+    with tuned(fault_in_min=MIB, fault_in_window=7 * MIB):
+        devbuf.scatter(
+            [whole[7 : 7 + cut], whole[7 + cut + gap :][: len(data) - cut]], holding(data, device)
+        )
+    assert mapping[:] == (bytes(7) + data[:cut] + bytes(gap) + data[cut:]).ljust(size, b"\0")
+
+
+def test_long_and_short_uploads_keep_their_places(gpu):
+    pieces = [noise(size, size) for size in (384, 3 * MIB, 1, 2 * MIB + 1, 5 * MIB, 77)]
+    buffers = [zeros(len(it), gpu) for it in pieces]
+    devbuf.copy_batch(buffers, pieces)
+    assert [it.tobytes() for it in buffers] == pieces
 
 
 @pytest.mark.parametrize("slots", [1, 2, 5])

@@ -1,5 +1,6 @@
 """Loads a .safetensors file into existing parameters, and saves them, with no copy in between."""
 
+import contextlib
 import json
 import mmap
 import os
@@ -51,4 +52,6 @@ def save(parameters, path):
         # Reserved first: a full disk is an OSError here, but a signal in a mapping.
         os.posix_fallocate(file.fileno(), 0, 8 + len(text) + size)
         with mmap.mmap(file.fileno(), 0) as mapping:
+            with contextlib.suppress(OSError):  # only advice, which makes new pages cheaper
+                mapping.madvise(mmap.MADV_HUGEPAGE)
             devbuf.gather(mapping, [struct.pack("<Q", len(text)), text, *arrays])

@@ -44,8 +44,13 @@ void execute_on_host(const plan& work, const execution& how) {
   const sequence pieces(work.host, direction::across);
   const stores store = stores_for(pieces.size(), tuning.streaming_host_min);
   how.count(route::host, pieces.size());
-  share_out(pieces.size(), how.stop,
-            [&](std::size_t begin, std::size_t end) { pieces.copy_on_host(begin, end, 0, store); });
+  for (std::size_t done = 0; done < pieces.size();) {
+    const std::size_t ready = pieces.fault_in(done, how.stop);
+    share_out(ready - done, how.stop, [&](std::size_t begin, std::size_t end) {
+      pieces.copy_on_host(done + begin, done + end, 0, store);
+    });
+    done = ready;
+  }
 }
 
 }  // namespace devbuf

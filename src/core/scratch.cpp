@@ -6,6 +6,7 @@
 #include <new>
 #include <utility>
 
+#include "core/pages.hpp"
 #include "core/process.hpp"
 #include "core/tuning.hpp"
 
@@ -49,7 +50,7 @@ void* take(std::size_t count, std::size_t item_size) {
     }
   }
   void* const block = ::operator new(size);
-  if (size > largest_kept && prefer_huge_pages) prefer_huge_pages(block, size);
+  if (size > largest_kept) pages.prefer_huge({address_of(block), address_of(block) + size});
   return block;
 }
 

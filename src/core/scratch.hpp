@@ -6,9 +6,6 @@
 
 namespace devbuf::scratch {
 
-// Set by the front end. It is told of blocks that are too large to keep.
-inline void (*prefer_huge_pages)(void* block, std::size_t size) = nullptr;
-
 void* take(std::size_t count, std::size_t item_size);
 void give_back(void* block, std::size_t size) noexcept;
 

@@ -2,6 +2,10 @@
 
 #include <algorithm>
 
+#include "core/pages.hpp"
+#include "core/tuning.hpp"
+#include "core/workers.hpp"
+
 namespace devbuf {
 
 sequence::sequence(const piece_list& pieces, direction way) : pieces_(pieces), way_(way) {
@@ -39,6 +43,43 @@ void sequence::visit(std::size_t begin, std::size_t end, Flat flat, Strided stri
     i < flats ? flat(pieces_.flat[i], offset, from, to)
               : strided(pieces_.strided[i - flats], offset, from, to);
   }
+}
+
+// Calls `each(extent)` for each run of the destination that is worth a system call.
+template <class Run>
+void sequence::visit_destination(std::size_t begin, std::size_t end, Run each) const {
+  extent run;
+  const auto add = [&](address dst, std::size_t from, std::size_t to) {
+    if (dst + from != run.high) {
+      if (run.size() >= tuning.fault_in_run_min) each(run);
+      run.low = dst + from;
+    }
+    run.high = dst + to;
+  };
+  visit(
+      begin, end,
+      [&](const piece& part, std::size_t, std::size_t from, std::size_t to) {
+        add(part.dst, from, to);
+      },
+      [&](const strided_piece& part, std::size_t, std::size_t from, std::size_t to) {
+        if (part.dst.contiguous()) add(part.dst.base, from, to);
+      });
+  if (run.size() >= tuning.fault_in_run_min) each(run);
+}
+
+std::size_t sequence::fault_in(std::size_t begin, interrupter& stop) const {
+  const std::size_t size = std::min(size_ - begin, tuning.fault_in_window);
+  if (size < tuning.fault_in_min) return size_;
+  // The start may have been touched already, by an allocator or by the window before.
+  const std::size_t middle = begin + size / 2;
+  bool fresh = false;
+  visit_destination(middle, middle + huge_page + 1,
+                    [&](extent run) { fresh = fresh || pages.are_new(run); });
+  if (!fresh) return size_;
+  share_out(size, huge_page, stop, [&](std::size_t from, std::size_t to) {
+    visit_destination(begin + from, begin + to, pages.populate);
+  });
+  return begin + size;
 }
 
 void sequence::copy_on_host(std::size_t begin, std::size_t end, address origin,

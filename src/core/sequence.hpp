@@ -8,6 +8,7 @@
 #include "core/host_bytes.hpp"
 #include "core/plan.hpp"
 #include "core/small_vector.hpp"
+#include "core/waiting.hpp"
 
 namespace devbuf {
 
@@ -23,12 +24,19 @@ class sequence {
   // Does the CPU's part for a range. When staging, byte `i` of the sequence is at `origin + i`.
   void copy_on_host(std::size_t begin, std::size_t end, address origin, stores how) const noexcept;
 
+  // If the destination's pages are new, has the workers make the next of them, since threads that
+  // copy side by side would meet in every fault. Returns how far the copy can go before another
+  // call.
+  std::size_t fault_in(std::size_t begin, interrupter& stop) const;
+
   // Lists the GPU's part for a staged range.
   void list_for_gpu(std::size_t begin, std::size_t end, address origin, piece_list& out) const;
 
  private:
   template <class Flat, class Strided>
   void visit(std::size_t begin, std::size_t end, Flat flat, Strided strided) const;
+  template <class Run>
+  void visit_destination(std::size_t begin, std::size_t end, Run each) const;
 
   const piece_list& pieces_;
   direction way_;

@@ -27,8 +27,9 @@ inline constexpr std::size_t mib = 1024 * kib;
   /* More threads gain little on the way to the host, but their stores then back up */    \
   /* inside the GPU, and a matmul beside them takes 40% longer, not 10%. */               \
   X(to_host_threads, 512)                                                                 \
-  /* Shorter pieces, or fewer, keep all the threads. Neither bound is measured. */        \
+  /* Narrowing costs pieces of 1 KiB about 10%, and longer ones nothing. */               \
   X(to_host_piece_min, 4 * kib)                                                           \
+  /* A shorter launch is over within 0.2 ms. */                                           \
   X(to_host_bytes_min, 8 * mib)                                                           \
   /* The most that one warp moves before it takes the next tile. */                       \
   X(bus_tile, 16 * kib)                                                                   \
@@ -40,6 +41,8 @@ inline constexpr std::size_t mib = 1024 * kib;
   /* One segment of the staging arena. */                                                 \
   X(chunk_max, 4 * mib)                                                                   \
   X(chunks_wanted, 8)                                                                     \
+  /* Uploads this long go first: short ones among them cost the chunks 12%. */            \
+  X(staged_first_min, 2 * mib)                                                            \
   /* A stream's whole share; a 16 MiB ring is 10 to 35% slower. */                        \
   X(ring_bytes, 28 * mib)                                                                 \
   /* What one thread copies at a time; 64 KiB is 20% slower at 1 MiB. */                  \
@@ -54,6 +57,15 @@ inline constexpr std::size_t mib = 1024 * kib;
   /* They gain 10% once the destination outgrows the cache. */                            \
   X(streaming_down_min, 32 * mib)                                                         \
   X(streaming_host_min, 16 * mib)                                                         \
+  /* Making new pages first doubles the rate into huge ones, and adds a quarter into */   \
+  /* small ones, which at 16 MiB lose a fifth. */                                         \
+  X(fault_in_min, 32 * mib)                                                               \
+  /* This much at a time, so that a file's are not written back while still empty. */     \
+  X(fault_in_window, 256 * mib)                                                           \
+  /* Sixteen faults for one system call. */                                               \
+  X(fault_in_run_min, 64 * kib)                                                           \
+  /* From here malloc maps new memory, so tobytes() asks for huge pages. */               \
+  X(huge_bytes_min, 32 * mib)                                                             \
   /* How far ahead to prefetch, since the hardware stops at the end of each page. */      \
   X(lookahead, 2 * kib)                                                                   \
   /* About a microsecond of host copying, done with the GIL held. */                      \

@@ -86,8 +86,7 @@ bool busy() noexcept;
 
 // Calls `work(begin, end)` over [0, bytes), on the workers too if that pays.
 template <class Work>
-void share_out(std::size_t bytes, interrupter& stop, const Work& work) {
-  const std::size_t grain = workers::grain_for(bytes);
+void share_out(std::size_t bytes, std::size_t grain, interrupter& stop, const Work& work) {
   if (bytes <= grain) return work(0, bytes);
   const auto one = [&](std::size_t i) {
     const std::size_t begin = i * grain;
@@ -96,6 +95,11 @@ void share_out(std::size_t bytes, interrupter& stop, const Work& work) {
   crew team(one, workers::helpers_for(bytes));
   team.release((bytes + grain - 1) / grain);
   while (team.help()) stop.poll();
+}
+
+template <class Work>
+void share_out(std::size_t bytes, interrupter& stop, const Work& work) {
+  share_out(bytes, workers::grain_for(bytes), stop, work);
 }
 
 }  // namespace devbuf

@@ -139,6 +139,7 @@ class pipeline : immovable {
       queue_next(true);
       return true;
     }
+    if (faulted_in_ < end_of(opened_)) faulted_in_ = bytes_.fault_in(faulted_in_, on_.how.stop);
     const bool arrived = opened_ < queued_ && slot_of(opened_).moved->done();
     if (arrived) open_next(team);
     return arrived;
@@ -158,6 +159,7 @@ class pipeline : immovable {
   std::size_t opened_ = 0;
   std::size_t copied_ = 0;
   std::size_t queued_ = 0;
+  std::size_t faulted_in_ = 0;  // bytes of a download
 };
 
 }  // namespace

@@ -1,6 +1,5 @@
 #include "host/cpu.hpp"
 
-#include <sys/mman.h>
 #include <unistd.h>
 
 #include <chrono>
@@ -9,14 +8,13 @@
 
 #include "core/error.hpp"
 #include "core/host_executor.hpp"
+#include "core/pages.hpp"
 #include "core/stream.hpp"
 #include "core/tuning.hpp"
 #include "host/system_files.hpp"
 
 namespace devbuf::host {
 namespace {
-
-constexpr std::size_t huge_page = 2 * mib;
 
 class host_memory final : public owner {
  public:
@@ -27,7 +25,7 @@ class host_memory final : public owner {
       refuse_allocation(size, "host", cpu_ordinal);
     }
     bytes_.reset(start);
-    if (large) prefer_huge_pages(start, size);
+    if (large) pages.prefer_huge({address_of(start), address_of(start) + size});
   }
 
   address start() const noexcept { return address_of(bytes_.get()); }
@@ -122,12 +120,6 @@ class cpu_device final : public device {
 };
 
 }  // namespace
-
-void prefer_huge_pages(void* block, std::size_t size) noexcept {
-  const std::size_t skipped = -address_of(block) % huge_page;
-  if (skipped < size)
-    madvise(host_pointer(address_of(block) + skipped), size - skipped, MADV_HUGEPAGE);
-}
 
 device& cpu() {
   static auto* const instance = new cpu_device;

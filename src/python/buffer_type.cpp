@@ -1,3 +1,5 @@
+#include "core/pages.hpp"
+#include "core/tuning.hpp"
 #include "python/arrays.hpp"
 #include "python/buffers.hpp"
 #include "python/devices.hpp"
@@ -49,6 +51,7 @@ ref tobytes(buffer_object& self) {
   view bytes;
   bytes.set_bytes(address_of(PyBytes_AsString(result.get())), self.array.nbytes);
   bytes.where = place::pageable;
+  if (bytes.nbytes >= tuning.huge_bytes_min) pages.prefer_huge(bytes.span());
   read_into(self, {&bytes, held_export::make(result.get())});
   return result;
 }

@@ -7,6 +7,7 @@
 #include "core/workers.hpp"
 #include "cuda/platform.hpp"
 #include "host/cpu.hpp"
+#include "host/pages.hpp"
 #include "host/thread_count.hpp"
 
 namespace devbuf::python {
@@ -164,7 +165,7 @@ ref make_device(state& module, int ordinal) {
 void add_devices(PyObject* module) {
   back_ends = {host::cpu, cuda::gpus, cuda::gpus_if_present, cuda::gpus_if_started,
                cuda::gpus_if_in_use};
-  scratch::prefer_huge_pages = host::prefer_huge_pages;
+  pages = host::system_pages();
   workers::count_threads = host::count_threads;
   workers::prepare_thread = host::prepare_worker;
   back_ends.cpu();  // made now, so that no fork can catch it half made

@@ -33,6 +33,7 @@ ON_GPU = {
 JOBS = {"kv": job_kv.kv, "checkpoint": job_checkpoint.checkpoint, "server": job_server.serving}
 SWEEPS = {
     "sweep-staging": sweeps.staging,
+    "sweep-new-pages": sweeps.new_pages,
     "sweep-pieces": sweeps.pieces,
     "sweep-to-host": sweeps.to_host,
     "sweep-kernels": sweeps.kernels,

@@ -9,11 +9,30 @@ from peers import noise
 import devbuf
 from devbuf._bench import cases
 from devbuf._bench.cases import GIB, MIB
+from devbuf._bench.harness import Case
 
 
 def beside_c(case):
     case.sides["C"] = f"raw.copy({{n}}, p_dst, p_src, {case.nbytes}, wait=True)"
     return case
+
+
+def into_new_array(peers, src, data):
+    """The pages of the destination are made on the way."""
+    names = {**peers.scope(src=src), "made": [None]}
+    sides = {
+        "devbuf": "devbuf.copy(made[0], src, stream=s)",
+        "PyTorch": "torch.from_numpy(made[0]).copy_(t_src)",
+        "CuPy": "c_src.get(cs, out=made[0])",
+    }
+    return Case(
+        "1 GiB to a new NumPy array",
+        names,
+        peers.waiting(sides),
+        check=lambda: cases.holds(names["made"][0], data),
+        before=f"made[0] = np.empty({GIB}, np.uint8)",
+        nbytes=GIB,
+    )
 
 
 def bandwidth(peers):
@@ -58,6 +77,8 @@ def bandwidth(peers):
         file.flush()
         mapping = devbuf.Buffer.wrap(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
         yield beside_c(cases.copy_case(peers, "1 GiB from a mapped file", first, mapping, data))
+
+    yield into_new_array(peers, first, data)
 
     if "torch" in peers.names:
         names = peers.scope(dst=first[:MIB], src=data[:MIB])

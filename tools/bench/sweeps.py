@@ -1,11 +1,14 @@
 """The measurements behind src/core/tuning.hpp: one case under several values of a threshold."""
 
+import mmap
+
 import numpy as np
 from batches import block_cases
 from peers import noise
 
 import devbuf
-from devbuf._bench.cases import BATCH, GIB, KIB, MIB, pair_case, size_name
+from devbuf._bench.cases import BATCH, GIB, KIB, MIB, holds, pair_case, size_name
+from devbuf._bench.harness import Case
 
 NEVER = 1 << 62
 
@@ -54,6 +57,29 @@ def staging(peers):
                 burst=max(1, min(10, 64 * MIB // size)),
             )
             yield varied(case, **choices)
+
+
+def new_pages(peers):
+    """A download into memory that nothing has touched."""
+
+    def mapping(size, advice):
+        made = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+        made.madvise(advice)
+        return made
+
+    data, buffer, made = noise(256 * MIB), devbuf.Buffer(256 * MIB), [None]
+    buffer.copy_from(data)
+    for size in (16 * MIB, 64 * MIB, 256 * MIB):
+        for pages, advice in [("small", mmap.MADV_NOHUGEPAGE), ("huge", mmap.MADV_HUGEPAGE)]:
+            case = Case(
+                f"{size_name(size)} to new {pages} pages",
+                {**peers.names, "src": buffer[:size], "made": made, "mapping": mapping},
+                {"devbuf": "devbuf.copy(made[0], src)"},
+                check=lambda size=size: holds(made[0], data[:size]),
+                before=f"made[0] = mapping({size}, {advice})",
+                nbytes=size,
+            )
+            yield varied(case, **values_of("fault_in_min", 0, NEVER))
 
 
 def pieces(peers):
