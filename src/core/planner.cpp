@@ -2,12 +2,24 @@
 
 #include <algorithm>
 #include <optional>
+#include <span>
 #include <vector>
 
 #include "core/router.hpp"
 
 namespace devbuf {
 namespace {
+
+// A chunk of long pieces takes a copy or two, and with a short one among them it takes a kernel.
+// The long ones keep their order, which is often that of a file.
+void put_long_first(std::span<piece> uploads) noexcept {
+  // Neighbours on the GPU share one copy, whatever their lengths.
+  if (std::ranges::any_of(uploads, &piece::dst_follows)) return;
+  auto next = uploads.begin();
+  for (piece& part : uploads) {
+    if (part.size >= tuning.staged_first_min) std::swap(*next++, part);
+  }
+}
 
 class planner {
  public:
@@ -32,6 +44,7 @@ class planner {
       if (dst.span.size() != 0) add_pair(dst, *src, work_.size_of(dst));
       ++src;
     }
+    put_long_first(plan_.uploads.flat);
   }
 
   // Lays the pieces end to end along one contiguous region, and stops where that ends.

@@ -102,6 +102,22 @@ TEST(a_gap_on_one_side_prevents_a_merge) {
   EXPECT(test.planned().bus.flat.size() == 2);
 }
 
+TEST(long_uploads_go_first_and_in_order_unless_they_share_an_allocation) {
+  for (const bool same : {true, false}) {
+    scene test;
+    const std::vector<std::size_t> sizes{8, 3 * mib, 16, 4 * mib, 2 * mib};
+    address at = 0;
+    for (const std::size_t size : sizes) {
+      test.pair(bytes_at(gpu + at, size, place::device),
+                bytes_at(host + 2 * at, size, place::pageable), same);
+      at += size;
+    }
+    const auto& pieces = test.planned().uploads.flat;
+    const auto expected = same ? sizes : std::vector<std::size_t>{3 * mib, 4 * mib, 2 * mib, 8, 16};
+    EXPECT(std::ranges::equal(pieces, expected, {}, &piece::size));
+  }
+}
+
 TEST(two_fortran_matrices_become_one_run) {
   scene test;
   test.pair(floats_at(gpu, place::device, {3, 5}, {4, 12}),
