@@ -258,6 +258,22 @@ def test_deleter_waits_while_a_capture_bars_the_legacy_stream(gpu):
     capturing.destroy()
 
 
+def test_releasing_lent_memory_never_opens_the_gpu(driver):
+    code = """
+        import ctypes
+        from support import c_api as c, driver as d
+        with d.context():
+            lent = c.Piece(1, None, d.make("cuMemAlloc_v2", ctypes.c_size_t(4)), 4)
+        noted = c.Recorder()
+        buffer = c.table.wrap_buffer(c.API, ctypes.byref(lent), noted.deleter, 5)
+        assert buffer.ptr
+        with d.Controls().counting("cuModuleLoad", main_thread=False) as counts:
+            buffer.close()
+        print(noted.wait(), *counts.values())
+    """
+    assert output_of(code) == "[5] 0"
+
+
 def test_deleter_runs_once_when_wrapping_fails():
     noted, null = c.Recorder(), c.Piece(1, None, 0, 4)
     assert c.attempt("wrap", null, noted.deleter, 1, byref(c_void_p())).status == c.VALUE_ERROR

@@ -1,5 +1,6 @@
 // The C interface's memory: allocated, wrapped or viewed.
 #include "core/exportable.hpp"
+#include "core/reaper.hpp"
 #include "python/c_api/pieces.hpp"
 #include "python/c_api/table.hpp"
 #include "python/devices.hpp"
@@ -40,7 +41,10 @@ devbuf_status allocate(std::ptrdiff_t nbytes, std::int32_t where, std::int32_t k
     if (kind < DEVBUF_HOST || kind > DEVBUF_DEVICE) fail(failure::value, "unknown kind ", kind);
     device& home = device_choice(where).resolve_for(static_cast<place>(kind));
     // No Python call may come by to make released memory reusable.
-    if (chores::driver.pending() && !process_exiting) chores::driver.run();
+    if (chores::driver.pending() && !process_exiting) {
+      chores::driver.run();
+      reaper::start_blocking_chores();
+    }
     uninterrupted patiently;
     auto made = std::make_unique<devbuf_memory>();
     allocation memory = home.allocate(static_cast<place>(kind), size, patiently);
@@ -145,6 +149,7 @@ std::unique_ptr<devbuf_memory> wrap_memory(const devbuf_piece* bytes, deleter_ca
   made->has_deleter = static_cast<bool>(deleter);
   if (deleter) {
     device& home = device_at(made->array.ordinal);
+    home.default_stream();  // opens the GPU now, since the release will ask it and must be quick
     made->keep = shared<lent_memory>::make(std::move(deleter), home, made->keep);
   }
   return made;
