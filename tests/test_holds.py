@@ -2,13 +2,14 @@
 
 import mmap
 import sys
+import threading
 import weakref
 
 import numpy as np
 import pytest
 
 import devbuf
-from support import MIB, eventually, holding, is_exported, noise, zeros
+from support import MIB, PATIENCE, eventually, holding, is_exported, noise, zeros
 from support.driver import ForeignStream, Gate, registered
 from support.producers import CudaArray, DLPackArray, ExchangeArray
 
@@ -113,6 +114,31 @@ def test_holds_go_once_the_work_is_over(gpu, any_stream, wait):
         else:
             (any_stream if wait == "stream" else any_stream.record()).synchronize()
         assert alive() is None
+
+
+def test_release_that_stalls_on_another_thread_holds_up_no_other(gpu):
+    stalled, resume = threading.Event(), threading.Event()
+
+    class Stalls(DLPackArray):
+        def delete(self, tensor):
+            if not stalled.is_set():
+                stalled.set()
+                resume.wait(PATIENCE)
+            super().delete(tensor)
+
+    buffer, stream = zeros(64, gpu), devbuf.Stream(gpu)
+    arrays = [Stalls(buffer.ptr, [64], device_type=2) for _ in range(3)]
+    waiter = threading.Thread(target=stream.synchronize)
+    with Gate(stream):
+        for array in arrays:
+            devbuf.fill(array, 7, stream=stream)
+        waiter.start()
+    assert stalled.wait(PATIENCE)
+    stream.synchronize()
+    released = sum(it.deleted for it in arrays)
+    resume.set()
+    waiter.join()
+    assert released == 2 and eventually(lambda: all(it.deleted == 1 for it in arrays))
 
 
 def test_dropped_stream_keeps_its_holds(gpu):

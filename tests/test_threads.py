@@ -3,6 +3,7 @@
 import concurrent.futures
 import contextlib
 import ctypes
+import mmap
 import os
 import random
 import signal
@@ -168,6 +169,31 @@ def test_many_threads_on_one_buffer(device, streams):
         return True
 
     assert on_threads(16, work) == [True] * 16
+
+
+def test_pageable_export_is_gone_on_return_while_another_thread_releases(device):
+    buffer, over = devbuf.Buffer(64 * KIB, device), threading.Event()
+    rows = [devbuf.Buffer(512, device) for _ in range(128)]  # enough to be held as one
+    calls = [
+        lambda data: devbuf.fill(data, 1),
+        buffer.copy_from,
+        lambda data: devbuf.copy_batch([*rows, buffer], [*[bytes(512)] * len(rows), data]),
+    ]
+
+    def release():
+        while not over.is_set():
+            devbuf.Buffer.wrap(mmap.mmap(-1, 4096)).close()  # unmapping lets go of the GIL
+
+    other, held = threading.Thread(target=release), 0
+    other.start()
+    try:
+        for call in calls * 1000:
+            call(data := bytearray(len(buffer)))
+            held += is_exported(data)
+    finally:
+        over.set()
+        other.join()
+    assert held == 0
 
 
 def test_sixteen_threads_race_closes_against_every_use(device):

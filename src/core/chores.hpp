@@ -17,6 +17,7 @@ class chore {
 
  private:
   friend class chore_list;
+  friend class gil_chore_list;
   chore* next_ = nullptr;
 };
 
@@ -48,8 +49,36 @@ class chore_list : immovable {
   }
 
  private:
+  friend class gil_chore_list;
   std::atomic<chore*> head_{nullptr};
   std::atomic<unsigned> runners_{0};
+};
+
+// Its runners hold the GIL, which a chore may let go of. The others that were taken with that one
+// stay listed meanwhile, so that a thread which counts on one of them can run it.
+class gil_chore_list : immovable {
+ public:
+  bool pending() const noexcept { return added_.pending() || taken_.pending(); }
+  void add(chore& item) noexcept { added_.add(item); }
+
+  void run_all() noexcept {
+    while (true) {
+      chore* item = taken_.head_.load(std::memory_order_relaxed);
+      if (!item) item = added_.head_.exchange(nullptr);
+      if (!item) return;
+      taken_.head_.store(item->next_, std::memory_order_relaxed);
+      item->clean_up();
+    }
+  }
+
+  // For use inside a chore, where going on with the others would recurse once for each.
+  void run_new() noexcept {
+    while (added_.pending()) added_.run();
+  }
+
+ private:
+  chore_list added_;
+  chore_list taken_;
 };
 
 namespace chores {
@@ -59,7 +88,7 @@ inline constinit chore_list driver;
 // Unpinning and freeing, which can wait for the whole device: never in a wait or on an event loop.
 inline constinit chore_list blocking;
 // Releases that need the GIL.
-inline constinit chore_list python;
+inline constinit gil_chore_list python;
 
 inline bool any_pending() noexcept {
   return python.pending() || driver.pending() || blocking.pending();

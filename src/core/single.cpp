@@ -29,7 +29,7 @@ bool can_upload_directly(const view& dst, const view& src) {
   return found.where == place::pageable && !found.unsure;
 }
 
-[[gnu::noinline]] void perform_planned(operand& dst, operand* src, const pattern* value,
+[[gnu::noinline]] void perform_planned(const operand& dst, const operand* src, const pattern* value,
                                        const stream_choice& choice, interrupter& stop) {
   request work(src ? "copy" : "fill", src ? request::form::pairs : request::form::fill);
   dst.add_to(work, role::destination);

@@ -12,11 +12,8 @@ struct operand {
   shared<owner> keep;  // as for request::add
   std::optional<stream_handle> producer;
 
-  // A hold that nothing else shares moves into the request, which saves two atomic operations.
-  void add_to(request& work, role side) {
-    const bool alone = keep && keep->use_count() == 1 && array->nbytes != 0;
-    work.add(side, *array, alone ? nullptr : keep.get());
-    if (alone) work.regions(side).back().keep = std::move(keep);
+  void add_to(request& work, role side) const {
+    work.add(side, *array, keep.get());
     if (producer) work.add_producer(side, *producer);
   }
 };

@@ -45,8 +45,7 @@ void released_gil::poll() {
 void run_python_chores() noexcept {
   const bool raising = PyErr_Occurred() != nullptr;
   saved_exception current = raising ? saved_exception::fetch() : saved_exception();
-  ++releasing;
-  while (chores::python.pending()) chores::python.run();
+  releasing++ == 0 ? chores::python.run_all() : chores::python.run_new();
   --releasing;
   if (raising) current.restore();
 }

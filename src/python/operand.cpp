@@ -184,7 +184,12 @@ operand operand_reader::read_foreign(role side, PyObject* object) {
 
 const view& operand_reader::add_foreign(request& work, role side, PyObject* object) {
   operand described = read_foreign(side, object);
+  // A hold that nothing else shares moves in, which saves two atomic operations.
+  const bool alone =
+      described.keep && described.keep->use_count() == 1 && described.array->nbytes != 0;
+  shared<owner> moved = alone ? std::move(described.keep) : shared<owner>();
   described.add_to(work, side);
+  if (alone) work.regions(side).back().keep = std::move(moved);
   return *described.array;
 }
 
