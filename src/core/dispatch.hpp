@@ -35,9 +35,8 @@ inline bool needs_no_ordering(const view& array, const stream_choice& choice) no
 bool order_export(const view& array, std::optional<stream_handle> producer, stream* consumer,
                   interrupter& stop);
 
-// The same for an operand that `user` will take, so a capture is left alone and a capturing
-// producer is refused, as in perform(). `tracked` says that devbuf knows of its own work on the
-// memory.
+// The same for an operand that `user` will take. A capturing user is not ordered, and any other
+// stream refuses a capturing producer. `tracked`: devbuf knows of its own work on the memory.
 void order_use(const view& array, std::optional<stream_handle> producer, bool tracked,
                const stream_choice& user, interrupter& stop);
 

@@ -13,7 +13,7 @@ namespace {
 // A chunk of long pieces takes a copy or two, and with a short one among them it takes a kernel.
 // The long ones keep their order, which is often that of a file.
 void put_long_first(std::span<piece> uploads) noexcept {
-  // Neighbours on the GPU share one copy, whatever their lengths.
+  // Within one allocation they may be neighbours, which share a copy whatever their lengths.
   if (std::ranges::any_of(uploads, &piece::dst_follows)) return;
   auto next = uploads.begin();
   for (piece& part : uploads) {

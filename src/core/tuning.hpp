@@ -27,7 +27,7 @@ inline constexpr std::size_t mib = 1024 * kib;
   /* More threads gain little on the way to the host, but their stores then back up */    \
   /* inside the GPU, and a matmul beside them takes 40% longer, not 10%. */               \
   X(to_host_threads, 512)                                                                 \
-  /* Narrowing costs pieces of 1 KiB about 10%, and longer ones nothing. */               \
+  /* Narrowing costs pieces of 1 KiB about 10%; from here it is safely free. */           \
   X(to_host_piece_min, 4 * kib)                                                           \
   /* A shorter launch is over within 0.2 ms. */                                           \
   X(to_host_bytes_min, 8 * mib)                                                           \
@@ -41,7 +41,7 @@ inline constexpr std::size_t mib = 1024 * kib;
   /* One segment of the staging arena. */                                                 \
   X(chunk_max, 4 * mib)                                                                   \
   X(chunks_wanted, 8)                                                                     \
-  /* Uploads this long go first: short ones among them cost the chunks 12%. */            \
+  /* In copy_batch, uploads this long go first: short ones among them cost 12%. */        \
   X(staged_first_min, 2 * mib)                                                            \
   /* A stream's whole share; a 16 MiB ring is 10 to 35% slower. */                        \
   X(ring_bytes, 28 * mib)                                                                 \

@@ -19,7 +19,7 @@ struct current_stream {
 // Who will use the memory. DLPack's producers must be told.
 struct consumer {
   const stream_choice* on = nullptr;  // null: nobody yet, so do not order anything
-  current_stream* heard = nullptr;
+  current_stream* heard = nullptr;    // borrowed; null: ask each time
 };
 
 // How to learn which stream an array's producer is using. It can change between uses.
