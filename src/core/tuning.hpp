@@ -57,8 +57,8 @@ inline constexpr std::size_t mib = 1024 * kib;
   /* They gain 10% once the destination outgrows the cache. */                            \
   X(streaming_down_min, 32 * mib)                                                         \
   X(streaming_host_min, 16 * mib)                                                         \
-  /* Making new pages first doubles the rate into huge ones, and adds a quarter into */   \
-  /* small ones, which at 16 MiB lose a fifth. */                                         \
+  /* Making new pages first gains 60 to 100% on huge ones and 25% on small ones. */       \
+  /* At 16 MiB, small ones lose a fifth on some hosts. */                                 \
   X(fault_in_min, 32 * mib)                                                               \
   /* This much at a time, so that a file's are not written back while still empty. */     \
   X(fault_in_window, 256 * mib)                                                           \
