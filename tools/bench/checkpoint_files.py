@@ -1,8 +1,10 @@
 """The checkpoints that the benchmarks use, and the yardstick in C for moving their files."""
 
 import ctypes
+import mmap
 import os
 
+import numpy as np
 from peers import compiled
 
 import devbuf
@@ -38,11 +40,21 @@ def all_equal(torch, got, expected):
     )
 
 
+def cached_share(file):
+    with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY) as mapping:
+        pages = np.zeros(-(-len(mapping) // mmap.PAGESIZE), np.uint8)
+        start = ctypes.c_void_p(np.frombuffer(mapping, np.uint8).ctypes.data)
+        assert ctypes.CDLL(None).mincore(start, ctypes.c_size_t(len(mapping)), pages.ctypes) == 0
+    return (pages & 1).mean()
+
+
 def evict(paths):
+    """Linux keeps the pages that any process has mapped, so this checks that they have gone."""
     for path in paths:
         with open(path, "rb") as file:
             os.fsync(file.fileno())
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+            assert cached_share(file) < 0.01, f"{path} is still cached"
 
 
 class Job(ctypes.Structure):

@@ -5,6 +5,7 @@ A function here imports its library and returns `load(paths)`, which gives a dic
 of its own: run as a script, this file is one, and times a load for each line of its input.
 """
 
+import gc
 import json
 import os
 import sys
@@ -141,6 +142,7 @@ def serve(side, cache):
         seconds = time.perf_counter() - start
         assert all_equal(torch, tensors, random_tensors(torch, llama_shapes())), "wrong bytes"
         del tensors
+        gc.collect()  # a mapping that lingers would keep the file cached
         torch.cuda.empty_cache()
         print(seconds, file=answers)
 

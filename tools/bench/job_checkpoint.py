@@ -7,6 +7,7 @@ import contextlib
 import gc
 import itertools
 import json
+import os
 import re
 import shutil
 import subprocess
@@ -131,7 +132,7 @@ class Checkpoint:
             check=lambda: all_equal(self.torch, devbuf.safetensors.load(target), self.stored),
             unchecked={"C pwrite": f"plain.write(target / 'plain', nbytes, direct={sync})"},
             warm_up=False,
-            samples=2 if sync else 3,
+            samples=3,
         )
 
     def extra_memory(self):
@@ -229,7 +230,7 @@ def kv_on_disk(peers, folder, slots=1024, count=64):
         "before": "evict([pool.path])",
         "nbytes": size,
         "seconds": 0,
-        "samples": 3,
+        "samples": 7,
         "warm_up": False,
     }
 
@@ -277,17 +278,18 @@ def model_cases(peers, folder, wanted):
     files = Checkpoint(peers, "a model", llama_shapes(), folder / "model")
     if wanted("a first load"):
         yield first_loads(files)
+    # This comes before any peer runs in this process, since some keep the files mapped.
+    if wanted("model: cold"):
+        yield cold_loads(files)
     loaders = working_loaders(peers, files.paths)
     yield files.loading("cached", loaders, samples=5)
     yield files.loading_columns()
     if wanted("tmpfs") and shutil.disk_usage("/dev/shm").free > files.nbytes + GIB:
         with tempfile.TemporaryDirectory(dir="/dev/shm") as memory:
             yield files.loading("tmpfs", loaders, Path(memory))
-    evict(files.paths)  # so that the disk is idle from here on
+    os.sync()  # so that the disk is idle from here on
     yield from map(files.saving, (False, True))
     shutil.rmtree(folder / "saved", ignore_errors=True)
-    if wanted("model: cold"):
-        yield cold_loads(files)
     if wanted("6144 tensors"):
         del files
         files = Checkpoint(peers, "6144 tensors", many_shapes(), folder / "many")

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from batches import block_cases
 from checkpoint_files import llama_shapes
-from job_checkpoint import Checkpoint
+from job_checkpoint import Checkpoint, kv_on_disk
 from layouts import IMAGES, PERMUTATIONS, copy_case, memory_for
 from peers import noise
 
@@ -195,4 +195,7 @@ def files(peers):
         cold = model.loading("cold", {}, warm_up=False, samples=2)
         cold.before += "; evict(paths)"
         cold.unchecked = {"C direct pread": "plain.read(paths, direct=True)"}
-        yield ours(cold, "devbuf load_into", **values_of("cold_segment", 4 * MIB))
+        choices = values_of("cold_segment", 4 * MIB) | values_of("ring_bytes", 64 * MIB)
+        yield ours(cold, "devbuf load_into", **choices)
+        for case in kv_on_disk(peers, Path(folder)):
+            yield ours(case, **choices)
