@@ -170,7 +170,8 @@ def test_a_folder_that_cannot_be_synced_is_refused_before_anything_is_replaced()
             os.seteuid(user or 65534)
             for name, limit in [("file", None), (".", 1), ("new/model", 1)]:
                 try:
-                    safetensors.save({"a": b"new"}, f"{folder}/{name}", max_shard_bytes=limit)
+                    path = f"{folder}/{name}"
+                    safetensors.save({"a": b"new"}, path, max_shard_bytes=limit, progress=print)
                 except PermissionError as error:
                     print(error.filename == folder)
             os.seteuid(user)

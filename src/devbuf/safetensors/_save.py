@@ -158,7 +158,9 @@ def _save_shards(shards: list[_Contents], folder: Path, sync: bool, progress: Pr
     _replace.check_replaceable(index)
     _refuse_beside(index, folder / LONE_FILE)
     created = [it for it in (folder, *folder.parents) if not it.exists()]
-    if sync and created:
+    if not created:
+        _replace.check_syncable(folder)  # locking it takes the same right
+    elif sync:
         _replace.check_syncable(created[-1].parent)
     folder.mkdir(parents=True, exist_ok=True)
     with _replace.drafts_for(index) as drafts:
