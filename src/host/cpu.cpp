@@ -11,6 +11,7 @@
 #include "core/base/tuning.hpp"
 #include "core/host_copy/host_executor.hpp"
 #include "core/stream/stream.hpp"
+#include "host/host_mapping.hpp"
 #include "host/system_files.hpp"
 
 namespace devbuf::host {
@@ -29,6 +30,7 @@ class host_memory final : public ref_counted {
     }
     bytes_.reset(start);
     if (large) pages.prefer_huge({address_of(start), address_of(start) + size});
+    counted_.emplace(cpu().meter(memory_kind::pageable), size);
   }
 
   address start() const noexcept { return address_of(bytes_.get()); }
@@ -38,6 +40,7 @@ class host_memory final : public ref_counted {
     void operator()(void* start) const noexcept { std::free(start); }
   };
   std::unique_ptr<void, free_bytes> bytes_;
+  std::optional<metered> counted_;
 };
 
 // It is always done, because work that has reached a cpu queue is over when the call returns. Only
@@ -109,6 +112,7 @@ class cpu_device final : public device {
   }
 
   device_report report() override { return {.kernels = "not used on cpu"}; }
+  device_usage stats() override { return {.by_kind = {meter(memory_kind::pageable).read()}}; }
   void trim() override {}
 
   allocation allocate(memory_kind /*kind*/, std::size_t size, cancel_token& /*stop*/) override {
@@ -117,7 +121,14 @@ class cpu_device final : public device {
     return {memory->start(), std::move(memory)};
   }
 
-  intrusive_ptr<device_queue> create_queue() override {
+  intrusive_ptr<mapping> reserve(std::size_t size, mapped_for users) override {
+    return map_new_pages(*this, size, users);
+  }
+  intrusive_ptr<mapping> map_shared(int descriptor_number, std::size_t size) override {
+    return map_shared_pages(*this, descriptor_number, size);
+  }
+
+  intrusive_ptr<device_queue> create_queue(int /*priority*/) override {
     return intrusive_ptr<cpu_queue>::make(*this);
   }
   stream& default_stream() override { return default_stream_; }

@@ -10,6 +10,9 @@ namespace {
 // MADV_POPULATE_WRITE, which the wheel's C library predates. Linux before 5.14 refuses it.
 constexpr int populate_write = 23;
 
+// MADV_COLLAPSE, likewise. Linux before 6.1 refuses it.
+constexpr int collapse = 25;
+
 address page_of(address byte) noexcept { return byte - byte % static_cast<address>(getpagesize()); }
 
 void advise(extent bytes, int advice) noexcept {
@@ -36,6 +39,21 @@ bool are_new(extent bytes) noexcept {
   return !is_absent(edge) && is_absent(edge - 1);
 }
 
+void touch_every(std::size_t step, extent bytes) noexcept {
+  for (address at = bytes.low; at < bytes.high; at += step) {
+    *reinterpret_cast<volatile char*>(at) = 0;
+  }
+}
+
+// Most systems never give shared memory huge pages at a fault. They do collapse a range into one on
+// request, if it has a page already. The pages are touched rather than populated by madvise, which
+// would hold up every other thread's mmap meanwhile.
+void populate_shared(extent bytes) noexcept {
+  touch_every(huge_page, bytes);
+  if (madvise(host_pointer(bytes.low), bytes.size(), collapse) == 0) return;
+  touch_every(static_cast<std::size_t>(getpagesize()), bytes);
+}
+
 void trim_heap() noexcept {
 #ifdef __GLIBC__
   malloc_trim(0);
@@ -44,6 +62,8 @@ void trim_heap() noexcept {
 
 }  // namespace
 
-page_advice system_pages() noexcept { return {prefer_huge, are_new, populate, trim_heap}; }
+page_advice system_pages() noexcept {
+  return {prefer_huge, are_new, populate, populate_shared, trim_heap};
+}
 
 }  // namespace devbuf::host

@@ -7,8 +7,8 @@
 #include <string_view>
 
 #include "core/base/deferred_release.hpp"
+#include "core/base/descriptor.hpp"
 #include "core/files/open_file.hpp"
-#include "host/descriptor.hpp"
 
 namespace devbuf::host {
 

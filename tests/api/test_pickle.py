@@ -1,10 +1,11 @@
-"""A Buffer's stored form, and the libraries that carry it."""
+"""The stored forms of Buffer and Array, and the libraries that carry them."""
 
 import copy
 import multiprocessing
 import pickle
 from concurrent.futures import ProcessPoolExecutor
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -110,6 +111,64 @@ def test_any_stored_form_loads_whole_or_is_refused(version, header, data):
         assert str(error).startswith("Buffer._load: ")
     else:
         assert (loaded.tobytes(), loaded.nbytes, loaded.readonly) == (data, header[0], header[3])
+
+
+def array_facts(array):
+    content = bytearray(array.nbytes)
+    devbuf.copy(content, array)
+    return content, array.dtype, array.shape, array.kind, array.device, array.readonly
+
+
+@pytest.mark.parametrize("protocol", [0, 4, 5])
+def test_an_array_loads_equal_separate_and_in_c_order(device, kind, protocol):
+    buffer = holding(DATA, device, kind)
+    table = buffer.view("bfloat16", (20, 25))
+    arrays = [devbuf.Array(buffer), table, table.T, table[::-3, 2:], table[1, 2], table[:0]]
+    arrays += [buffer.view(it) for it in (">i4", "datetime64[ms]", "V10", "<U2", "bool", "c8")]
+    expected = list(map(array_facts, arrays))
+    loaded = pickle.loads(pickle.dumps(arrays, protocol))
+    buffer.fill(0)
+    assert list(map(array_facts, loaded)) == expected and all(it.c_contiguous for it in loaded)
+
+
+@pytest.mark.parametrize("protocol", [4, 5])
+def test_an_array_over_another_librarys_memory_loads_without_it(protocol):
+    for theirs in (DATA, np.arange(6.0).reshape(2, 3).T, np.broadcast_to(np.int8(1), (2, 2))):
+        array = devbuf.Array(theirs)
+        stored = pickle.dumps(array, protocol)
+        assert b"numpy" not in stored and array_facts(pickle.loads(stored)) == array_facts(array)
+
+
+def test_an_array_of_plain_bytes_stays_untyped():
+    with pytest.raises(TypeError, match="type"):
+        devbuf.copy(np.zeros(2, "f4"), copy.copy(devbuf.Array(b"ab")), cast=True)
+
+
+def test_array_format_version_1_still_opens():
+    stored = (
+        b"\x80\x03cbuiltins\ngetattr\ncdevbuf\nArray\nX\x05\x00\x00\x00_load\x86R"
+        b"(K\x01(K\x04X\x03\x00\x00\x00cpuX\x04\x00\x00\x00host\x89t"
+        b"X\x05\x00\x00\x00int16K\x02K\x01\x86\x86C\x04\x01\x00\x02\x00tR."
+    )
+    loaded = pickle.loads(stored)
+    assert np.asarray(loaded).tolist() == [[1], [2]]
+    arguments = 1, (4, "cpu", "host", False), ("int16", (2, 1)), b"\1\0\2\0"
+    assert loaded.__reduce_ex__(3)[1] == arguments
+
+
+@pytest.mark.parametrize(
+    ("version", "layout", "message"),
+    [
+        (2, ("int16", (2,)), "format version 2"),
+        (1, ("int16",), "damaged"),
+        (1, ("int16", (3,)), "needs 6 bytes, but it has 4"),
+        (1, ("int17", (2,)), "int17"),
+        (1, ("int16", (-2, -1)), "negative"),
+    ],
+)
+def test_an_arrays_load_says_what_is_wrong(version, layout, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        devbuf.Array._load(version, (4, "cpu", "host", False), layout, b"abcd")
 
 
 def test_multiprocessing_carries_a_buffer(device):

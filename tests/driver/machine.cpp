@@ -48,6 +48,18 @@ int setting(const char* name, int fallback) {
   return text ? static_cast<int>(std::strtol(text, nullptr, 10)) : fallback;
 }
 
+const std::vector<int>& visible_gpus() {
+  static const auto* const numbers = [] {
+    const char* const listed = std::getenv("CUDA_VISIBLE_DEVICES");
+    auto* const found = new std::vector<int>;
+    for (const char each : std::string(listed ? listed : "0,1")) {
+      if (each == '0' || each == '1') found->push_back(each - '0');
+    }
+    return found;
+  }();
+  return *numbers;
+}
+
 void violation(const std::string& what) {
   std::fprintf(stderr, "test driver: %s\n", what.c_str());
   the_machine().violations += what + "\n";
@@ -123,12 +135,13 @@ CUresult cuInit(unsigned /*flags*/) {
 }
 
 CUresult cuDeviceGetCount(int* count) {
-  return api(__func__, none, [&] { *count = 2; });
+  return api(__func__, none, [&] { *count = static_cast<int>(visible_gpus().size()); });
 }
 
 CUresult cuDeviceGet(CUdevice* device, int ordinal) {
   return api(__func__, none, [&] {
-    if (ordinal < 0 || ordinal > 1) throw refusal{CUDA_ERROR_INVALID_DEVICE};
+    if (ordinal < 0 || std::cmp_greater_equal(ordinal, visible_gpus().size()))
+      throw refusal{CUDA_ERROR_INVALID_DEVICE};
     *device = ordinal;
   });
 }
@@ -136,6 +149,19 @@ CUresult cuDeviceGet(CUdevice* device, int ordinal) {
 CUresult cuDeviceGetName(char* name, int size, CUdevice device) {
   return api(__func__, none,
              [&] { std::snprintf(name, static_cast<std::size_t>(size), "Test GPU %d", device); });
+}
+
+CUresult cuDeviceGetUuid_v2(CUuuid* uuid, CUdevice device) {
+  return api(__func__, none, [&] {
+    *uuid = {};
+    std::snprintf(uuid->bytes, sizeof uuid->bytes, "Test GPU %c", '0' + visible_gpus().at(device));
+  });
+}
+
+CUresult cuDeviceGetPCIBusId(char* text, int size, CUdevice device) {
+  return api(__func__, none, [&] {
+    std::snprintf(text, static_cast<std::size_t>(size), "0000:F%d:00.0", visible_gpus().at(device));
+  });
 }
 
 CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute which, CUdevice /*device*/) {
@@ -149,6 +175,12 @@ CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute which, CUdevice /*d
         break;
       case CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS_USES_HOST_PAGE_TABLES:
         *value = setting("HOST_PAGE_TABLES", 0);
+        break;
+      case CU_DEVICE_ATTRIBUTE_CONCURRENT_MANAGED_ACCESS: *value = 1; break;
+      case CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED:
+      case CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED:
+      case CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED:
+        *value = setting("MAPPINGS", 1);
         break;
       default: reject(CUDA_ERROR_INVALID_VALUE, "an attribute that the test driver lacks");
     }
@@ -222,6 +254,16 @@ CUresult cuCtxGetDevice(CUdevice* device) {
   return api(__func__, needs_context, [&] { *device = current_context()->device; });
 }
 
+CUresult cuCtxSynchronize() {
+  return api(__func__, needs_context, [&] {
+    for (const auto& each : std::vector(the_machine().queues)) {
+      if (whole_context(each->context) != current_context()) continue;
+      spoil_capture(*each, "a wait for the context");
+      wait({each, each->issued()});
+    }
+  });
+}
+
 CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode* mode) {
   return api(__func__, never_fails, [&] { std::swap(*mode, capture_mode); });
 }
@@ -265,6 +307,11 @@ void test_drain() {
 int test_events(int device, int timing) {
   const std::scoped_lock guard(the_machine().mutex);
   return the_machine().events[device][timing];
+}
+
+int test_handles_and_reservations() {
+  const std::scoped_lock guard(the_machine().mutex);
+  return static_cast<int>(the_machine().physical.size()) + the_machine().reservations;
 }
 
 int test_streams_and_user_objects() {

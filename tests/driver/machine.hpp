@@ -74,6 +74,7 @@ struct queue {
 
 struct CUstream_st {
   std::shared_ptr<test_driver::queue> queue;
+  int priority = 0;
 };
 
 struct CUevent_st {
@@ -91,7 +92,15 @@ struct refusal {
   CUresult code;
 };
 
-enum class memory_kind : std::uint8_t { device, pooled, managed, pinned, registered, host_mapping };
+enum class memory_kind : std::uint8_t {
+  device,
+  pooled,
+  managed,
+  pinned,
+  registered,
+  host_mapping,
+  device_mapping
+};
 
 struct allocation {
   CUdeviceptr start;
@@ -101,12 +110,23 @@ struct allocation {
   std::byte* backing;
   bool readonly = false;
   std::array<unsigned, 2> access{3, 3};  // each GPU's CUmemAccess_flags
+  // Of managed memory, by CUmem_range_attribute: read mostly, preferred location, last prefetch.
+  std::array<int, 5> advice{0, 0, CU_DEVICE_INVALID, 0, CU_DEVICE_INVALID};
 
   bool on_host() const {
     return kind == memory_kind::pinned || kind == memory_kind::registered ||
            kind == memory_kind::host_mapping;
   }
-  bool on_device() const { return kind == memory_kind::device || kind == memory_kind::pooled; }
+  bool on_device() const { return !on_host() && kind != memory_kind::managed; }
+  bool is_mapping() const { return kind >= memory_kind::host_mapping; }
+};
+
+// What a handle from cuMemCreate stands for.
+struct physical_pages {
+  int memfd = -1;  // none for host memory
+  std::size_t size = 0;
+  int device = 0;
+  bool shareable = false;
 };
 
 struct injection {
@@ -126,6 +146,8 @@ struct machine {
   CUctx_st primary[2] = {{0}, {1}};
 
   std::map<CUdeviceptr, allocation> allocations;
+  std::map<CUmemGenericAllocationHandle, physical_pages> physical;
+  int reservations = 0;
   std::size_t capacity = std::size_t{8} << 30;
   std::set<CUstream> streams;
   std::map<std::pair<long, int>, std::shared_ptr<queue>> per_thread;  // by thread and device
@@ -144,6 +166,8 @@ struct machine {
 
 machine& the_machine();
 int setting(const char* name, int fallback);
+// The GPU behind each ordinal, by CUDA_VISIBLE_DEVICES.
+const std::vector<int>& visible_gpus();
 
 void violation(const std::string& what);
 [[noreturn]] void reject(CUresult code, const std::string& why);

@@ -45,7 +45,7 @@ CUdeviceptr allocate(std::size_t size, memory_kind kind) {
   std::memset(made.backing, 0xCD, std::min<std::size_t>(size, 1 << 16));
   made.start =
       made.on_device() ? next_device_address(size) : reinterpret_cast<CUdeviceptr>(made.backing);
-  // As the real driver does, so that a forked child that touches it crashes.
+  // Drivers differ on whether a forked child inherits it, so here one that touches it crashes.
   if (!made.on_device()) madvise(pages, size + skew, MADV_DONTFORK);
   the_machine().allocations.emplace(made.start, made);
   return made.start;
@@ -83,8 +83,7 @@ void describe(const allocation* found, CUpointer_attribute which, void* out) {
     case CU_POINTER_ATTRIBUTE_RANGE_START_ADDR: return give(found ? found->start : 0);
     case CU_POINTER_ATTRIBUTE_RANGE_SIZE: return give(found ? found->size : 0);
     case CU_POINTER_ATTRIBUTE_CONTEXT: {
-      const bool has_one =
-          found && found->kind != memory_kind::pooled && found->kind != memory_kind::host_mapping;
+      const bool has_one = found && found->kind != memory_kind::pooled && !found->is_mapping();
       return give(reinterpret_cast<std::uintptr_t>(has_one ? &the_machine().primary[found->device]
                                                            : nullptr));
     }
@@ -94,11 +93,18 @@ void describe(const allocation* found, CUpointer_attribute which, void* out) {
                                                           : nullptr));
     }
     case CU_POINTER_ATTRIBUTE_ACCESS_FLAGS:
-      if (!found || found->kind != memory_kind::host_mapping)
-        return give(!found ? 0 : found->readonly ? 1 : 3);
+      if (!found || !found->is_mapping()) return give(!found ? 0 : found->readonly ? 1 : 3);
       return give(current_context() ? found->access[current_context()->device] : 0);
     default: reject(CUDA_ERROR_INVALID_VALUE, "a pointer attribute that the test driver lacks");
   }
+}
+
+std::array<int, 5>& advice_for(CUdeviceptr at, std::size_t size) {
+  reach(at, size, false);
+  const allocation* const found = find_allocation(at);
+  if (size == 0 || found->kind != memory_kind::managed)
+    reject(CUDA_ERROR_INVALID_VALUE, "advice on what is not managed memory");
+  return the_machine().allocations.at(found->start).advice;
 }
 
 }  // namespace
@@ -122,7 +128,7 @@ std::size_t bytes_in_use(int device, bool on_host) {
 std::byte* reach(CUdeviceptr at, std::size_t size, bool writing) {
   const allocation* const found = find_allocation(at);
   if (!found || size > found->start + found->size - at || (writing && found->readonly) ||
-      found->access[0] < (writing ? 3U : 1U)) {
+      found->access[found->on_device() ? found->device : 0] < (writing ? 3U : 1U)) {
     reject(CUDA_ERROR_ILLEGAL_ADDRESS, "the GPU touched memory that is not there for it");
   }
   return found->backing + (at - found->start);
@@ -196,6 +202,30 @@ CUresult cuPointerGetAttributes(unsigned count, CUpointer_attribute* which, void
   return api(__func__, none, [&] {
     for (unsigned i = 0; i < count; ++i) describe(find_allocation(at), which[i], out[i]);
   });
+}
+
+CUresult cuMemPrefetchAsync(CUdeviceptr at, std::size_t size, CUdevice to, CUstream stream) {
+  return api(__func__, needs_context, [&] {
+    advice_for(at, size)[CU_MEM_RANGE_ATTRIBUTE_LAST_PREFETCH_LOCATION] = to;
+    enqueue(queue_in_context(stream), {[=] { reach(at, size, false); }});
+  });
+}
+
+CUresult cuMemAdvise(CUdeviceptr at, std::size_t size, CUmem_advise what, CUdevice about) {
+  return api(__func__, needs_context, [&] {
+    auto& advice = advice_for(at, size);
+    if (what <= CU_MEM_ADVISE_UNSET_READ_MOSTLY) {
+      advice[CU_MEM_RANGE_ATTRIBUTE_READ_MOSTLY] = what == CU_MEM_ADVISE_SET_READ_MOSTLY ? 1 : 0;
+    } else {
+      advice[CU_MEM_RANGE_ATTRIBUTE_PREFERRED_LOCATION] =
+          what == CU_MEM_ADVISE_SET_PREFERRED_LOCATION ? about : CU_DEVICE_INVALID;
+    }
+  });
+}
+
+CUresult cuMemRangeGetAttribute(void* out, std::size_t /*out_size*/, CUmem_range_attribute which,
+                                CUdeviceptr at, std::size_t size) {
+  return api(__func__, none, [&] { *static_cast<int*>(out) = advice_for(at, size).at(which); });
 }
 
 CUresult cuMemPoolCreate(CUmemoryPool* pool, const CUmemPoolProps* properties) {

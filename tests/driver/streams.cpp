@@ -9,6 +9,8 @@ using namespace test_driver;
 
 namespace {
 
+constexpr int highest_priority = -5;
+
 point end_of(CUstream stream, const char* asker) {
   const auto found = queue_in_context(stream);
   spoil_capture(*found, asker);
@@ -36,15 +38,30 @@ CUstreamCaptureStatus status_of(const queue& it) {
 // NOLINTBEGIN(readability-inconsistent-declaration-parameter-name)
 extern "C" {
 
-CUresult cuStreamCreate(CUstream* stream, unsigned flags) {
+CUresult cuStreamCreateWithPriority(CUstream* stream, unsigned flags, int priority) {
   return api(__func__, needs_context, [&] {
-    *stream = new CUstream_st{make_queue(current_context(), flags != CU_STREAM_NON_BLOCKING)};
+    *stream = new CUstream_st{make_queue(current_context(), flags != CU_STREAM_NON_BLOCKING),
+                              std::clamp(priority, highest_priority, 0)};
     the_machine().streams.insert(*stream);
   });
 }
 
-CUresult cuStreamCreateWithPriority(CUstream* stream, unsigned flags, int /*priority*/) {
-  return cuStreamCreate(stream, flags);
+CUresult cuStreamCreate(CUstream* stream, unsigned flags) {
+  return cuStreamCreateWithPriority(stream, flags, 0);
+}
+
+CUresult cuCtxGetStreamPriorityRange(int* lowest, int* highest) {
+  return api(__func__, needs_context, [&] {
+    *lowest = 0;
+    *highest = highest_priority;
+  });
+}
+
+CUresult cuStreamGetPriority(CUstream stream, int* priority) {
+  return api(__func__, needs_context, [&] {
+    queue_in_context(stream);
+    *priority = stream->priority;
+  });
 }
 
 CUresult cuStreamDestroy(CUstream stream) {

@@ -1,5 +1,5 @@
 # These are preloaded, in front of any sanitizer.
-foreach name : ['count_allocations', 'faulty_disk', 'inject_failures', 'order_exceptions']
+foreach name : ['count_allocations', 'faulty_disk', 'inject_failures', 'made_up_topology', 'order_exceptions']
   shared_library(
     name,
     name + '.cpp',

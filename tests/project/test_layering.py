@@ -9,7 +9,10 @@ import pytest
 from support import ROOT
 
 SRC = ROOT / "src"
-CORE = [f"core/{it}" for it in ("base", "array", "plan", "host_copy", "files", "stream", "ops")]
+CORE = [
+    f"core/{it}"
+    for it in ("base", "array", "plan", "host_copy", "files", "stream", "memory", "ops")
+]
 CUDA = [f"cuda/{it}" for it in ("driver", "kernels", "resources", "transfer", "device")]
 PYTHON = [f"python/{it}" for it in ("binding", "protocols", "objects", "ops", "types", "c_api")]
 # A folder may include itself and those before it in its row.

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import devbuf
-from support import MIB, PATIENCE, eventually, holding, is_exported, noise, output_of, zeros
+from support import MIB, PATIENCE, eventually, holding, is_exported, noise, output_of, tuned, zeros
 from support.driver import ForeignStream, Gate, registered
 from support.producers import CudaArray, DLPackArray, ExchangeArray
 
@@ -179,16 +179,18 @@ def test_other_libraries_work_is_covered(gpu, foreign, kind, covered_by):
     assert successor.tobytes() == bytes(999)
 
 
-def test_wait_never_unpins(driver, gpu):
+@pytest.mark.parametrize("registered_min", [0, 1024 * MIB])
+def test_wait_never_unpins(driver, gpu, registered_min):
     data, stream = bytearray(MIB), devbuf.Stream(gpu)
-    with Gate(stream):
+    with Gate(stream), tuned(registered_min=registered_min):
         devbuf.Buffer.pin(data).fill(7, stream=stream)
         devbuf.Buffer(300 * MIB, gpu, kind="pinned")[:4].fill(7, stream=stream)
-    freed = driver.calls("cuMemFreeHost")
+    held = driver.bytes_in_use(pinned=True)
     with driver.counting("cuMemHostUnregister", "cuMemFreeHost") as counts:
         stream.synchronize()
     assert not any(counts.values())
-    assert eventually(lambda: not is_exported(data) and driver.calls("cuMemFreeHost") > freed)
+    assert eventually(lambda: not is_exported(data))
+    assert eventually(lambda: driver.bytes_in_use(pinned=True) <= held - 301 * MIB)
 
 
 @pytest.mark.parametrize("keep", [lambda it: it, lambda it: it[:], devbuf.Buffer.wrap])

@@ -25,6 +25,7 @@ PARTS = {
     "order": "order_by|timing|write|read|behind_a_job|await",
     "mixed": "mixed",
     "files": "file_",
+    "mappings": "share|suspend|prefetch|registered",
 }
 BRIEF = {
     ("driver call", "private", "order"),

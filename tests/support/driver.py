@@ -266,6 +266,9 @@ class Controls:
     def events(self, ordinal, *, timing):
         return self.library.test_events(ordinal, timing)
 
+    def handles_and_reservations(self):
+        return self.library.test_handles_and_reservations()
+
     def streams_and_user_objects(self):
         return self.library.test_streams_and_user_objects()
 

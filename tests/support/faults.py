@@ -33,6 +33,7 @@ class Fault:
         return {
             "heap blocks": self.shim.live_blocks(),
             "streams and user objects": self.driver.streams_and_user_objects(),
+            "handles and reservations": self.driver.handles_and_reservations(),
             "descriptors": len(os.listdir("/proc/self/fd")),
         }
 

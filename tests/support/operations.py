@@ -6,11 +6,13 @@ must then hold DATA. None uses NumPy, which would slow the start of every proces
 
 import asyncio
 import contextlib
+import io
+import os
 import tempfile
 import weakref
 
 import devbuf.safetensors
-from support import KIB, KINDS, noise
+from support import KIB, KINDS, noise, tuned
 from support.driver import ForeignStream, Graph
 from support.producers import CudaArray, Only
 
@@ -437,6 +439,58 @@ def behind_a_job(on):
             await written
 
     return lambda: on.run(start), dst
+
+
+@operation("device", "pinned")
+def share(on, kind):
+    """The descriptor outlives the first mapping, so the memory is mapped anew."""
+    got, src, carrier = [], on.buffer(DATA), io.FileIO(os.devnull)
+
+    def call():
+        with devbuf.Buffer(SIZE, on.device, kind=kind, shareable=True) as first:
+            first.copy_from(src)
+            memory = devbuf._native._arguments_to_send(first)[0].memory
+            os.dup2(memory.descriptor, carrier.fileno())
+            facts = memory.facts
+            del memory
+        got[:] = [on.track(devbuf._native._map_shared(carrier.fileno(), facts)[:SIZE])]
+
+    devbuf.Buffer(1, "cpu", shareable=True)  # imports the glue
+    return call, got
+
+
+@operation()
+def suspend(on):
+    dst, src = on.track(devbuf.Buffer(SIZE, on.device, suspendable=True)), on.buffer(DATA)
+    dst.copy_from(src, stream=on.stream)
+
+    def call():
+        dst.suspend()
+        dst.resume()
+
+    return call, dst
+
+
+@operation()
+def prefetch(on):
+    dst = on.buffer(DATA, "managed")
+
+    def call():
+        dst.advise(read_mostly=True, preferred="cpu")
+        dst.prefetch(stream=on.stream)
+
+    return call, dst
+
+
+@operation()
+def registered(on):
+    got = []
+
+    def call():
+        with tuned(registered_min=0):
+            got[:] = [on.buffer(DATA, "pinned")]
+
+    return call, got
 
 
 @operation("synchronize", "await", "download", "another stream", stream=True)

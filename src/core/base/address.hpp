@@ -15,6 +15,10 @@ inline constexpr std::size_t cache_line = 64;
 
 constexpr std::size_t divide_up(std::size_t a, std::size_t b) noexcept { return (a + b - 1) / b; }
 
+constexpr std::size_t round_up(std::size_t size, std::size_t step) noexcept {
+  return divide_up(size, step) * step;
+}
+
 inline std::byte* host_pointer(address at) noexcept { return reinterpret_cast<std::byte*>(at); }
 inline address address_of(const void* pointer) noexcept {
   return reinterpret_cast<address>(pointer);

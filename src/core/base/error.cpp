@@ -1,8 +1,10 @@
 #include "core/base/error.hpp"
 
 #include <array>
+#include <cerrno>
 #include <charconv>
 #include <cstdio>
+#include <system_error>
 
 namespace devbuf {
 
@@ -12,6 +14,11 @@ void append_text(std::string& text, hex part) {
   std::array<char, 16> digits{};
   auto* const end = std::to_chars(digits.begin(), digits.end(), part.value, 16).ptr;
   text.append("0x").append(digits.begin(), end);
+}
+
+void refuse_system_call(const char* doing) {
+  const int number = errno;
+  throw error(concat(doing, ": ", std::generic_category().message(number)), {number, ""});
 }
 
 void refuse_capture(std::string_view what, std::string_view remedy) {

@@ -83,6 +83,9 @@ template <class... Parts>
   throw error(kind, concat(parts...));
 }
 
+// Throws an OSError for the errno of a call that has just failed.
+[[noreturn]] void refuse_system_call(const char* doing);
+
 // Refuses a call that a CUDA graph cannot hold. The capture stays valid.
 [[noreturn]] void refuse_capture(std::string_view what, std::string_view remedy);
 

@@ -19,9 +19,27 @@ struct page_advice {
   bool (*are_new)(extent bytes) noexcept = [](extent) noexcept { return false; };
   // Faults in the pages for writing, with one system call.
   void (*populate)(extent bytes) noexcept = [](extent) noexcept {};
+  // Faults in whole huge pages of a new shared mapping, as huge pages if the system can. Several
+  // threads may do parts of one mapping at once.
+  void (*populate_shared)(extent bytes) noexcept = [](extent) noexcept {};
   // Gives the C heap's free pages back to the system.
   void (*trim_heap)() noexcept = []() noexcept {};
 };
 inline constinit page_advice pages;
+
+inline constexpr int no_node = -1;
+
+// The same for the NUMA node on which pages lie. Nothing here overrides a policy that the user has
+// set, as with numactl.
+struct numa_advice {
+  // The node of a PCI device such as "0000:3B:00.0", or no_node.
+  int (*node_of_device)(const char* bus_id) = [](const char*) { return no_node; };
+  // Prefers the node for the pages that those addresses have yet to get.
+  void (*prefer_for)(extent bytes, int node) noexcept = [](extent, int) noexcept {};
+  // The same for all that this thread gets. If it returns true, call stop_preferring() later.
+  bool (*start_preferring)(int node) noexcept = [](int) noexcept { return false; };
+  void (*stop_preferring)() noexcept = []() noexcept {};
+};
+inline constinit numa_advice numa;
 
 }  // namespace devbuf

@@ -49,6 +49,9 @@ class ref_counted : immovable {
   // hold covers.
   virtual void note_export() noexcept {}
 
+  // Call this when managed memory is given advice, which must not pass to the memory's next user.
+  virtual void note_advice() noexcept {}
+
   // Of the memory that this keeps alive. Any thread may ask, without the GIL.
   virtual memory_state state_of_memory() const noexcept { return memory_state::fixed; }
 

@@ -137,6 +137,10 @@ inline constexpr std::size_t host_box = 32 * kib;
   X(fault_in_run_min, 64 * kib)                                                                    \
   /* From this size malloc maps new memory, so tobytes() asks for huge pages. */                   \
   X(huge_bytes_min, 32 * mib)                                                                      \
+  /* From this size pinned memory is faulted in on threads, this much at a time, and registered.   \
+   */                                                                                              \
+  X(registered_min, 16 * mib)                                                                      \
+  X(registered_grain, 8 * mib)                                                                     \
   /* A host copy that overlaps itself goes in slices of this size, so that Ctrl-C is heard. */     \
   X(move_slice, 4 * mib)                                                                           \
   /* How far ahead to prefetch, since the hardware prefetcher stops at the end of each page. */    \

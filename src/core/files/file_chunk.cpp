@@ -10,10 +10,6 @@ namespace {
 // This bounds the memory of a chunk's lists, however small its parts are.
 constexpr std::size_t most_parts_per_chunk = 4096;
 
-constexpr std::size_t round_up(std::size_t size, std::size_t step) noexcept {
-  return divide_up(size, step) * step;
-}
-
 bool is_flat(const paired_layout& box) noexcept { return !box.cast && box.run() == box.count(); }
 
 }  // namespace

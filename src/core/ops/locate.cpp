@@ -3,6 +3,7 @@
 #include <unordered_map>
 
 #include "core/base/error.hpp"
+#include "core/memory/shared_memory.hpp"
 
 namespace devbuf {
 namespace {
@@ -12,6 +13,10 @@ bool is_located(memory_kind kind) noexcept {
 }
 
 pointer_info locate_or_refuse(gpu_platform& gpus, extent bytes, memory_kind claimed) {
+  // Shared pinned memory that arrived before the driver had started is pinned on its first use.
+  if (shared_memory::any_on_host()) [[unlikely]] {
+    if (const auto shared = shared_memory::pinned_at(bytes)) shared->pin(gpus);
+  }
   pointer_info found = gpus.locate(bytes);
   if (claimed == memory_kind::unknown_gpu && found.at.kind == memory_kind::pageable) {
     fail(failure::value, "the ", bytes.size(), " bytes at ", hex{bytes.low},
@@ -120,9 +125,20 @@ struct survey {
       work.dsts, [](const region& part) { return part.at.kind == memory_kind::file; });
 }
 
+// A forked child inherits shared pinned memory but not the pin, so there it is pageable.
+[[gnu::noinline]] void unpin_inherited(request& work) noexcept {
+  work.for_each_region([](region& part) {
+    if (part.at.kind == memory_kind::pinned && shared_memory::pinned_at(part.span)) {
+      part.at = {.follows = part.at.follows};
+    }
+  });
+}
+
 }  // namespace
 
 int locate(request& work, const stream_choice& choice) {
+  if (shared_memory::any_on_host() && !back_ends.gpus_if_started()) [[unlikely]]
+    unpin_inherited(work);
   survey found(work);
   const bool cpu_stream = choice.known && choice.known->home.ordinal == cpu_ordinal;
   if (found.unlocated) {
@@ -140,7 +156,7 @@ int locate(request& work, const stream_choice& choice) {
   work.reaches_gpu_memory = found.pinned || found.gpu != cpu_ordinal;
   if (found.files) number_files(work);
   if (cpu_stream) check_stream_reaches(choice, found.gpu);
-  // Pinned memory is not inherited by a forked child, and this call throws in one.
+  // A forked child may use no other pinned memory, and this call throws in one.
   if (found.pinned) back_ends.gpus();
   return found.gpu;
 }

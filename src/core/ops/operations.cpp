@@ -4,6 +4,7 @@
 
 #include "core/base/tuning.hpp"
 #include "core/host_copy/host_bytes.hpp"
+#include "core/memory/suspendable.hpp"
 #include "core/ops/locate.hpp"
 #include "core/ops/ordering.hpp"
 #include "core/plan/routes.hpp"
@@ -25,7 +26,7 @@ namespace {
 [[gnu::always_inline]] inline bool suits_inline(const view& array,
                                                 const stream_choice& choice) noexcept {
   return needs_no_ordering(array, choice) && array.nbytes - 1 < tuning.gil_bytes_max &&
-         array.c_contiguous && !tracing;
+         array.c_contiguous && !tracing && !suspendable::is_suspended(array.span());
 }
 
 // Whether one driver call on that stream can read or write the whole array.
@@ -47,9 +48,10 @@ bool can_upload_directly(const view& dst, const view& src) {
 
 // Returns `attempt(stream)` if the caller named a GPU stream, and otherwise false.
 template <class Attempt>
-[[gnu::always_inline]] inline bool try_direct(const view& dst, const stream_choice& choice,
-                                              Attempt attempt) {
+[[gnu::always_inline]] inline bool try_direct(const view& dst, const view& src,
+                                              const stream_choice& choice, Attempt attempt) {
   if (dst.nbytes == 0 || tracing) return false;
+  const resident_scope resident(dst, src);
   if (choice.known) return choice.known->home.ordinal != cpu_ordinal && attempt(*choice.known);
   return choice.handle && on_gpu(dst.kind) && attempt(*choice.resolve(dst.ordinal));
 }
@@ -82,7 +84,7 @@ void perform_fill(operand& dst, const pattern& value, const stream_choice& choic
                   cancel_token& stop) {
   const view& to = *dst.array;
   const bool done =
-      value.is_word_for(to.data, to.nbytes) && try_direct(to, choice, [&](stream& on) {
+      value.is_word_for(to.data, to.nbytes) && try_direct(to, to, choice, [&](stream& on) {
         return within_reach(to, on) &&
                on.try_direct_call({to.data, to.nbytes, to.kind, 0, &value}, dst, nullptr);
       });
@@ -92,7 +94,7 @@ void perform_fill(operand& dst, const pattern& value, const stream_choice& choic
 void perform_copy(operand& dst, operand& src, const stream_choice& choice, cancel_token& stop) {
   const view& to = *dst.array;
   const view& from = *src.array;
-  const bool done = try_direct(to, choice, [&](stream& on) {
+  const bool done = try_direct(to, from, choice, [&](stream& on) {
     if (!within_reach(to, on)) return false;
     const direct_call call{to.data, to.nbytes, to.kind, from.data, nullptr};
     if (!within_reach(from, on)) {
@@ -117,6 +119,7 @@ void perform_cast(const operand& dst, const operand& src, conversion cast,
 }
 
 void perform(request& work, const stream_choice& choice, cancel_token& stop) {
+  const resident_scope resident(work);
   const int ordinal = locate(work, choice);
   if (choice.known) return choice.known->submit(work, stop);
   if (choice.handle) return choice.resolve(ordinal)->submit(work, stop);

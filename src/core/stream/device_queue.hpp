@@ -24,6 +24,7 @@ class device_queue : public ref_counted {
 
   // These are the CUDA calls of the same names.
   virtual stream_handle handle() const noexcept = 0;
+  virtual int priority() { return 0; }
   virtual bool capturing() = 0;
   virtual bool query() = 0;  // true if all queued work is over
   virtual intrusive_ptr<event> record_event(bool timing) = 0;
@@ -44,6 +45,8 @@ class device_queue : public ref_counted {
   // The rest are called only on a GPU.
 
   virtual void queue_direct_call(const direct_call& /*call*/) {}
+
+  virtual void prefetch(extent /*managed*/, int /*ordinal*/) {}
 
   // Pinned staging for a file transfer, or an empty result. It never waits, and never takes more
   // than a stalled stream could, since a disk can be as slow as that.

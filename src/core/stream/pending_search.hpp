@@ -21,4 +21,17 @@ void wait_for_work_touching(std::span<extent> bytes, cancel_token& stop);
 // This waits until one orphan on that GPU has been released. It returns false if there is none.
 bool wait_for_orphan(int ordinal, cancel_token& stop);
 
+// Calls `attempt()` until it returns true, giving memory back to the device in between. Throws an
+// OutOfMemoryError once there is no more to give.
+template <class Attempt>
+void make_room_for(device& where, std::size_t size, memory_kind kind, cancel_token& stop,
+                   Attempt attempt) {
+  if (attempt()) return;
+  do {
+    where.trim();
+    if (attempt()) return;
+  } while (wait_for_orphan(where.ordinal, stop));
+  where.refuse_allocation(size, kind);
+}
+
 }  // namespace devbuf

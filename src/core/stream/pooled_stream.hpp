@@ -16,7 +16,7 @@ class pooled_stream final : public recycled<pooled_stream> {
   }
 
   pooled_stream(free_list<pooled_stream>& pool, device& where)
-      : recycled(pool), queue_(intrusive_ptr<tracked_queue>::make(where.create_queue(), false)) {}
+      : recycled(pool), queue_(intrusive_ptr<tracked_queue>::make(where.create_queue(0), false)) {}
 
   tracked_queue& queue() const noexcept { return *queue_; }
 

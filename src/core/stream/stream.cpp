@@ -197,6 +197,14 @@ void stream::wait(event& point, cancel_token& stop) {
   }
 }
 
+void stream::prefetch(extent bytes, int ordinal, intrusive_ptr<ref_counted> memory,
+                      cancel_token& stop) {
+  if (captured_now()) refuse_capture("memory cannot be prefetched", "prefetch before the capture");
+  jobs_.wait_for_earlier(stop);
+  backend().prefetch(bytes, ordinal);
+  keep(std::move(memory));
+}
+
 void stream::keep_until_now(intrusive_ptr<ref_counted> memory, cancel_token& stop) {
   jobs_.wait_for_earlier(stop);
   if (home.ordinal != cpu_ordinal) keep(std::move(memory), captured_now());

@@ -21,8 +21,8 @@ class stream final : public tracked_queue {
   using tracked_queue::tracked_queue;
   ~stream() override { backend().withdraw(*this); }
 
-  static intrusive_ptr<stream> create(device& where) {
-    return intrusive_ptr<stream>::make(where.create_queue(), false);
+  static intrusive_ptr<stream> create(device& where, int priority = 0) {
+    return intrusive_ptr<stream>::make(where.create_queue(priority), false);
   }
 
   // Queues a located request. On return, after an error too, the stream has finished with the
@@ -57,6 +57,9 @@ class stream final : public tracked_queue {
   void synchronize(cancel_token& stop);
   dependency record(bool timing, cancel_token& stop);
   void wait(event& point, cancel_token& stop);
+
+  // Moves managed memory to the device `ordinal`, in stream order.
+  void prefetch(extent bytes, int ordinal, intrusive_ptr<ref_counted> memory, cancel_token& stop);
 
   // Keeps the memory until the work now on the stream is over, other libraries' work included.
   void keep_until_now(intrusive_ptr<ref_counted> memory, cancel_token& stop);

@@ -46,8 +46,8 @@ stream_handle stream_choice::give_out(cancel_token& stop) const {
   return handle.value_or(own);
 }
 
-bound_stream bound_stream::create(device& where) {
-  intrusive_ptr<stream> made = stream::create(where);
+bound_stream bound_stream::create(device& where, int priority) {
+  intrusive_ptr<stream> made = stream::create(where, priority);
   return {{made.get()}, std::move(made)};
 }
 

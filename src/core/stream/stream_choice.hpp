@@ -46,7 +46,7 @@ struct bound_stream {
   stream_choice choice;
   intrusive_ptr<stream> keep;  // what choice.known points to
 
-  static bound_stream create(device& where);
+  static bound_stream create(device& where, int priority = 0);
 
   // Looks a handle up once, if it will always mean the same stream. `asked` is the device that the
   // caller named, or null.

@@ -3,11 +3,14 @@
 #include <unistd.h>
 
 #include <array>
+#include <bit>
 #include <memory>
+#include <thread>
 
 #include "core/base/deferred_release.hpp"
 #include "core/stream/pending_search.hpp"
 #include "cuda/device/gpu_stream.hpp"
+#include "cuda/resources/virtual_memory.hpp"
 #include "cuda/transfer/target.hpp"
 
 namespace devbuf::cuda {
@@ -47,13 +50,25 @@ memory_totals gpu::memory_info() {
   return totals;
 }
 
-device_report gpu::report() {
+gpu_uuid gpu::uuid() {
+  back_ends.gpus();
+  CUdevice handle = 0;
+  driver.device_get(&handle, ordinal);
+  CUuuid found{};
+  driver.device_uuid(&found, handle);
+  return std::bit_cast<gpu_uuid>(found);
+}
+
+device_report gpu::report() { return {driver.version, open().kernels.status()}; }
+
+device_usage gpu::stats() {
+  back_ends.gpus();
+  if (!state_) return {};
   gpu_resources& own = open();
-  return {driver.version, own.kernels.status(),
-          own.staging.pinned_bytes() + own.tables.pinned_bytes(),
-          own.device_memory.cached_bytes() + own.pinned_memory.cached_bytes() +
-              own.managed_memory.cached_bytes(),
-          own.scratch.allocated_bytes()};
+  return {
+      {usage{}, own.pinned_memory.stats(), own.managed_memory.stats(), own.device_memory.stats()},
+      own.leased.read_out_of(own.staging.pinned_bytes() + own.tables.pinned_bytes()),
+      own.scratch.stats()};
 }
 
 void gpu::trim() {
@@ -90,15 +105,53 @@ allocation gpu::allocate(memory_kind kind, std::size_t size, cancel_token& stop)
   if (size > limit) refuse_allocation(size, kind);
   busy_streams::collect();
   if (allocation cached = source.take_cached(size); cached.keep) return cached;
-  if (allocation fresh = source.take_new(size); fresh.keep) return fresh;
-  do {
-    trim();
-    if (allocation fresh = source.take_new(size); fresh.keep) return fresh;
-  } while (wait_for_orphan(ordinal, stop));
-  refuse_allocation(size, kind);
+  allocation fresh;
+  make_room_for(*this, size, kind, stop,
+                [&] { return (fresh = source.take_new(size)).start != 0; });
+  return fresh;
 }
 
-intrusive_ptr<device_queue> gpu::create_queue() { return cuda::create_queue(open()); }
+intrusive_ptr<mapping> gpu::reserve(std::size_t size, mapped_for users) {
+  return reserve_virtual(*this, open().ctx, size, users);
+}
+
+intrusive_ptr<mapping> gpu::map_shared(int descriptor_number, std::size_t size) {
+  return import_virtual(*this, open().ctx, descriptor_number, size);
+}
+
+// The driver's number for the host is the same as ours for the cpu.
+void gpu::advise(extent managed, const managed_advice& advice) {
+  static_assert(CU_DEVICE_CPU == cpu_ordinal);
+  const context& ctx = open().ctx;
+  const relaxed_capture_scope scope(ctx);
+  if (!ctx.can_prefetch) return;
+  const auto give = [&](CUmem_advise what, int about) {
+    driver.advise(managed.low, managed.size(), what, about);
+  };
+  if (advice.read_mostly) {
+    give(*advice.read_mostly ? CU_MEM_ADVISE_SET_READ_MOSTLY : CU_MEM_ADVISE_UNSET_READ_MOSTLY,
+         ordinal);
+  }
+  if (advice.preferred) give(CU_MEM_ADVISE_SET_PREFERRED_LOCATION, *advice.preferred);
+  if (advice.forgets_preferred) give(CU_MEM_ADVISE_UNSET_PREFERRED_LOCATION, ordinal);
+}
+
+// The driver cannot be asked whether a whole context is idle. So another thread blocks there, and
+// this one can still hear Ctrl-C.
+void gpu::synchronize(cancel_token& stop) {
+  const context& ctx = open().ctx;
+  if (ctx.inherited()) refuse_after_fork();
+  const auto result = std::make_shared<std::atomic<CUresult>>(CUDA_ERROR_NOT_READY);
+  std::thread([result, handle = ctx.handle] {
+    const CUresult entered = driver.push_context.attempt(handle);
+    *result = entered != CUDA_SUCCESS ? entered : driver.synchronize_context.attempt();
+  }).detach();
+  wait_until(stop, [&] { return check_ready(*result, driver.synchronize_context.name); });
+}
+
+intrusive_ptr<device_queue> gpu::create_queue(int priority) {
+  return cuda::create_queue(open(), priority);
+}
 
 bool gpu::other_context_is_current() {
   const context& ours = open().ctx;

@@ -20,9 +20,16 @@ class gpu final : public cuda_device {
   std::string name() override;
   memory_totals memory_info() override;
   device_report report() override;
+  device_usage stats() override;
   void trim() override;
+  gpu_uuid uuid() override;
+  int numa_node() override { return open().ctx.numa_node; }
   allocation allocate(memory_kind kind, std::size_t size, cancel_token& stop) override;
-  intrusive_ptr<device_queue> create_queue() override;
+  intrusive_ptr<mapping> reserve(std::size_t size, mapped_for users) override;
+  intrusive_ptr<mapping> map_shared(int descriptor_number, std::size_t size) override;
+  void advise(extent managed, const managed_advice& advice) override;
+  void synchronize(cancel_token& stop) override;
+  intrusive_ptr<device_queue> create_queue(int priority) override;
   stream& default_stream() override { return *opened().legacy; }
   bool other_context_is_current() override;
   intrusive_ptr<event> record_in_other_context(stream_handle handle) override;

@@ -1,5 +1,6 @@
 #include "cuda/device/gpu_stream.hpp"
 
+#include <algorithm>
 #include <atomic>
 #include <memory>
 #include <mutex>
@@ -40,16 +41,24 @@ struct stream_directory {
 // A CUstream. Any thread may call; see device_queue.
 class gpu_queue final : public device_queue, private deferred_release {
  public:
-  explicit gpu_queue(gpu_resources& gpu) : device_queue(gpu.home), gpu_(gpu), owned_(true) {
+  gpu_queue(gpu_resources& gpu, int wanted_priority)
+      : device_queue(gpu.home), gpu_(gpu), owned_(true) {
     const relaxed_capture_scope scope(gpu.ctx);
-    raw_ = gpu.lasting_streams.take_idle();
+    if (wanted_priority != 0) {
+      int lowest = 0;
+      int highest = 0;
+      driver.priority_range(&lowest, &highest);
+      priority_ = std::clamp(wanted_priority, highest, lowest);
+    }
+    raw_ = gpu.lasting_streams.take_idle(priority_);
     lasting_ = raw_ != nullptr;
-    if (!raw_) driver.create_stream(&raw_, CU_STREAM_NON_BLOCKING);
+    if (!raw_) driver.create_ranked_stream(&raw_, CU_STREAM_NON_BLOCKING, priority_);
   }
   gpu_queue(gpu_resources& gpu, stream_handle foreign) noexcept
       : device_queue(gpu.home), gpu_(gpu), raw_(raw_stream(foreign)), owned_(false) {}
 
   stream_handle handle() const noexcept override { return address_of(raw_); }
+  int priority() override;
   bool capturing() override;
   bool query() override;
   intrusive_ptr<event> record_event(bool timing) override;
@@ -59,6 +68,7 @@ class gpu_queue final : public device_queue, private deferred_release {
   bool execute(tracked_queue& holder, const plan& work, const execution& how) override;
   bool can_take_now(const tracked_queue& holder, request& work) override;
   void queue_direct_call(const direct_call& call) override;
+  void prefetch(extent managed, int ordinal) override;
   allocation try_lease_staging(tracked_queue& holder, std::size_t size) override {
     return arena_client(gpu_.staging, holder).try_lease_within_share(size);
   }
@@ -82,9 +92,19 @@ class gpu_queue final : public device_queue, private deferred_release {
   gpu_resources& gpu_;
   CUstream raw_ = nullptr;
   const bool owned_;
+  int priority_ = 0;  // if it is owned
   std::atomic<bool> lasting_{false};
   std::atomic<unsigned> callbacks_{0};  // queued and not yet run
 };
+
+int gpu_queue::priority() {
+  if (owned_ || is_default(handle())) return priority_;
+  const context_scope scope(gpu_.ctx);
+  if (is_capturing(raw_)) refuse_capture("a stream's priority cannot be read", "read it before");
+  int found = 0;
+  driver.stream_priority(raw_, &found);
+  return found;
+}
 
 bool gpu_queue::capturing() {
   if (!is_default(handle()) && !gpu_.ctx.inherited()) return is_capturing(raw_);
@@ -160,6 +180,11 @@ void gpu_queue::queue_direct_call(const direct_call& call) {
              : driver.copy(call.dst, call.src, call.size, raw_);
 }
 
+void gpu_queue::prefetch(extent managed, int ordinal) {
+  const context_scope scope(gpu_.ctx);
+  if (gpu_.ctx.can_prefetch) driver.prefetch(managed.low, managed.size(), ordinal, raw_);
+}
+
 // Recording on the producer's handle directly fails harmlessly if that is in another context.
 bool gpu_queue::try_wait_stream(stream_handle producer) {
   const context_scope scope(gpu_.ctx);
@@ -224,8 +249,9 @@ void gpu_queue::dispose() noexcept {
 }
 
 void gpu_queue::clean_up() noexcept {
-  release_in(gpu_.ctx, "destroying a stream",
-             [&] { lasting_ ? gpu_.lasting_streams.put(raw_) : driver.destroy_stream(raw_); });
+  release_in(gpu_.ctx, "destroying a stream", [&] {
+    lasting_ ? gpu_.lasting_streams.put(raw_, priority_) : driver.destroy_stream(raw_);
+  });
   delete this;
 }
 
@@ -274,8 +300,8 @@ intrusive_ptr<stream> find_or_add(stream_handle handle, gpu_resources* gpu) {
 
 }  // namespace
 
-intrusive_ptr<device_queue> create_queue(gpu_resources& gpu) {
-  return intrusive_ptr<gpu_queue>::make(gpu);
+intrusive_ptr<device_queue> create_queue(gpu_resources& gpu, int priority) {
+  return intrusive_ptr<gpu_queue>::make(gpu, priority);
 }
 
 intrusive_ptr<stream> borrow_stream(gpu_resources& gpu, stream_handle handle) {

@@ -6,8 +6,8 @@
 
 namespace devbuf::cuda {
 
-// Makes a non-blocking CUDA stream.
-intrusive_ptr<device_queue> create_queue(gpu_resources& gpu);
+// Makes a non-blocking CUDA stream. The priority is clamped to the GPU's range.
+intrusive_ptr<device_queue> create_queue(gpu_resources& gpu, int priority);
 
 // A new stream object over a handle that someone else owns.
 intrusive_ptr<stream> borrow_stream(gpu_resources& gpu, stream_handle handle);

@@ -3,6 +3,7 @@
 
 #include <cstddef>
 
+#include "core/base/pages.hpp"
 #include "core/base/process.hpp"
 #include "core/base/ref_counted.hpp"
 #include "cuda/driver/driver.hpp"
@@ -27,6 +28,11 @@ class context : immovable {
   std::size_t widest_pitch;
   bool has_pools;
   bool pins_keep_address;  // the GPU sees registered host memory at the host's own address
+  bool can_prefetch;
+  bool can_map;        // it has the virtual memory calls
+  bool can_share;      // and can export that memory as a descriptor
+  bool maps_for_rdma;  // and network cards can reach it
+  int numa_node = no_node;
 
  private:
   unsigned generation_ = this_generation();

@@ -18,11 +18,15 @@ namespace devbuf::cuda {
   X(device_name, cuDeviceGetName, 2000)                              \
   X(device_attribute, cuDeviceGetAttribute, 2000)                    \
   X(device_memory, cuDeviceTotalMem, 3020)                           \
+  X(device_uuid, cuDeviceGetUuid, 11040)                             \
+  X(device_bus_id, cuDeviceGetPCIBusId, 4010)                        \
   X(retain_primary, cuDevicePrimaryCtxRetain, 7000)                  \
   X(current_context, cuCtxGetCurrent, 4000)                          \
   X(push_context, cuCtxPushCurrent, 4000)                            \
   X(pop_context, cuCtxPopCurrent, 4000)                              \
   X(context_device, cuCtxGetDevice, 2000)                            \
+  X(synchronize_context, cuCtxSynchronize, 2000)                     \
+  X(priority_range, cuCtxGetStreamPriorityRange, 5050)               \
   X(memory_info, cuMemGetInfo, 3020)                                 \
   X(alloc, cuMemAlloc, 3020)                                         \
   X(alloc_managed, cuMemAllocManaged, 6000)                          \
@@ -33,6 +37,18 @@ namespace devbuf::cuda {
   X(unpin, cuMemHostUnregister, 4000)                                \
   X(device_pointer, cuMemHostGetDevicePointer, 3020)                 \
   X(pointer_attributes, cuPointerGetAttributes, 7000)                \
+  X(prefetch, cuMemPrefetchAsync, 8000)                              \
+  X(advise, cuMemAdvise, 8000)                                       \
+  X(page_size, cuMemGetAllocationGranularity, 10020)                 \
+  X(reserve_addresses, cuMemAddressReserve, 10020)                   \
+  X(free_addresses, cuMemAddressFree, 10020)                         \
+  X(create_pages, cuMemCreate, 10020)                                \
+  X(release_pages, cuMemRelease, 10020)                              \
+  X(export_pages, cuMemExportToShareableHandle, 10020)               \
+  X(import_pages, cuMemImportFromShareableHandle, 10020)             \
+  X(map, cuMemMap, 10020)                                            \
+  X(unmap, cuMemUnmap, 10020)                                        \
+  X(set_mapping_access, cuMemSetAccess, 10020)                       \
   X(mapping_access, cuMemGetAccess, 10020)                           \
   X(pool_access, cuMemPoolGetAccess, 11020)                          \
   X(create_pool, cuMemPoolCreate, 11020)                             \
@@ -47,6 +63,7 @@ namespace devbuf::cuda {
   X(set8_pitched, cuMemsetD2D8Async, 3020)                           \
   X(create_stream, cuStreamCreate, 2000)                             \
   X(create_ranked_stream, cuStreamCreateWithPriority, 5050)          \
+  X(stream_priority, cuStreamGetPriority, 5050)                      \
   X(destroy_stream, cuStreamDestroy, 4000)                           \
   X(query_stream, cuStreamQuery, 2000)                               \
   X(synchronize_stream, cuStreamSynchronize, 2000)                   \

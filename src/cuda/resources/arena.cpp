@@ -42,19 +42,25 @@ class arena::lease final : public ref_counted {
     const std::scoped_lock guard(source->lock_);
     *segment_used &= ~mask;
     source->leased_ -= size;
+    source->meter_.remove(size);
     client = nullptr;
   }
 };
 
 // One pinned allocation, divided into 64 units. `used` has a bit for each.
 struct arena::segment {
-  address start = 0;
+  allocation memory;
   std::uint64_t used = 0;
   std::array<lease, units_per_segment> leases;  // indexed by a lease's first unit
 };
 
-arena::arena(const context& owner_context, std::size_t segment_size, std::size_t capacity)
-    : context_(owner_context), segment_size_(segment_size), segments_(capacity / segment_size) {}
+arena::arena(const context& owner_context, memory_resource& source, usage_meter& meter,
+             std::size_t segment_size, std::size_t capacity)
+    : context_(owner_context),
+      resource_(source),
+      meter_(meter),
+      segment_size_(segment_size),
+      segments_(capacity / segment_size) {}
 
 arena::~arena() = default;
 
@@ -106,7 +112,8 @@ allocation arena::take(std::size_t size, const tracked_queue& client, bool ready
   taken.client = &client;
   found.in->used |= taken.mask;
   leased_ += taken.size;
-  return {found.in->start + found.unit * unit, intrusive_ptr<lease>::adopt(&taken)};
+  meter_.add(taken.size);
+  return {found.in->memory.start + found.unit * unit, intrusive_ptr<lease>::adopt(&taken)};
 }
 
 // Pins another segment, if the client may have one. Returns whether there may now be room.
@@ -121,9 +128,8 @@ bool arena::grow(std::size_t size, const tracked_queue& client, bool ready) {
 
   auto fresh = std::make_unique<segment>();
   const relaxed_capture_scope scope(context_);
-  void* start = nullptr;
-  driver.alloc_pinned(&start, segment_size_, CU_MEMHOSTALLOC_PORTABLE | CU_MEMHOSTALLOC_DEVICEMAP);
-  fresh->start = address_of(start);
+  fresh->memory = resource_.allocate(segment_size_);
+  if (fresh->memory.start == 0) check(CUDA_ERROR_OUT_OF_MEMORY, "pinning memory for staging");
   guard.lock();
   *gap = std::move(fresh);
   guard.unlock();
@@ -139,7 +145,7 @@ void arena::trim() {
       const std::scoped_lock inner(lock_);
       if (each && each->used == 0) idle = std::move(each);
     }
-    if (idle) driver.free_pinned(host_pointer(idle->start));
+    if (idle) resource_.deallocate(idle->memory);
   }
 }
 

@@ -10,7 +10,7 @@
 
 #include "core/base/process.hpp"
 #include "core/stream/tracked_queue.hpp"
-#include "cuda/driver/context.hpp"
+#include "cuda/resources/memory_resource.hpp"
 
 namespace devbuf::cuda {
 
@@ -23,7 +23,8 @@ namespace devbuf::cuda {
 // one thread at a time pin a segment.
 class arena : immovable {
  public:
-  arena(const context& owner_context, std::size_t segment_size, std::size_t capacity);
+  arena(const context& owner_context, memory_resource& source, usage_meter& meter,
+        std::size_t segment_size, std::size_t capacity);
   ~arena();
 
   std::size_t largest_lease() const noexcept { return segment_size_; }
@@ -52,6 +53,8 @@ class arena : immovable {
   bool grow(std::size_t size, const tracked_queue& client, bool ready);
 
   const context& context_;
+  memory_resource& resource_;
+  usage_meter& meter_;
   const std::size_t segment_size_;
   spin_lock lock_;
   std::vector<std::unique_ptr<segment>> segments_;  // null until pinned

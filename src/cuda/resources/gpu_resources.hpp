@@ -22,13 +22,23 @@ struct gpu_resources {
   device& home;
   context ctx{home.ordinal};
   kernels::kernel_set kernels{ctx};
-  allocator device_memory{home, ctx, memory_kind::device,
+
+  plain_resource plain{ctx};
+  pool_resource pool{ctx};
+  pinned_resource pinned{ctx};
+  managed_resource managed{ctx};
+  memory_resource& on_device = ctx.has_pools ? static_cast<memory_resource&>(pool) : plain;
+
+  allocator device_memory{home, ctx, on_device, home.meter(memory_kind::device),
                           std::min(bounds::device_cache, ctx.total_memory / 16)};
-  allocator pinned_memory{home, ctx, memory_kind::pinned, bounds::pinned_cache};
-  allocator managed_memory{home, ctx, memory_kind::managed, bounds::managed_cache};
-  arena staging{ctx, bounds::staging_segment, bounds::staging};
-  arena tables{ctx, bounds::table_segment, bounds::tables};
-  scratch_pool scratch{ctx, device_memory};
+  allocator pinned_memory{home, ctx, pinned, home.meter(memory_kind::pinned), bounds::pinned_cache};
+  allocator managed_memory{home, ctx, managed, home.meter(memory_kind::managed),
+                           bounds::managed_cache};
+  usage_meter leased;
+  arena staging{ctx, pinned, leased, bounds::staging_segment, bounds::staging};
+  arena tables{ctx, pinned, leased, bounds::table_segment, bounds::tables};
+  scratch_pool scratch{ctx, home, on_device};
+
   free_list<gpu_event> events;
   free_list<gpu_event> timing_events;
   lasting_stream_list lasting_streams;

@@ -13,26 +13,32 @@ namespace devbuf::cuda {
 // inside a relaxed_capture_scope.
 class lasting_stream_list {
  public:
-  void put(CUstream raw) {
+  void put(CUstream raw, int priority) {
     const std::scoped_lock guard(mutex_);
-    streams_.push_back(raw);
+    streams_.push_back({raw, priority});
   }
 
   // Null if there is none. One that still has work would hold up its next user.
-  CUstream take_idle() {
+  CUstream take_idle(int priority) {
     const std::scoped_lock guard(mutex_);
-    const auto found = std::ranges::find_if(streams_, [](CUstream raw) {
-      return check_ready(driver.query_stream.attempt(raw), driver.query_stream.name);
+    const auto found = std::ranges::find_if(streams_, [&](const entry& it) {
+      return it.priority == priority &&
+             check_ready(driver.query_stream.attempt(it.raw), driver.query_stream.name);
     });
     if (found == streams_.end()) return nullptr;
-    CUstream raw = *found;
+    CUstream raw = found->raw;
     streams_.erase(found);
     return raw;
   }
 
  private:
+  struct entry {
+    CUstream raw;
+    int priority;
+  };
+
   std::mutex mutex_;
-  std::vector<CUstream> streams_;
+  std::vector<entry> streams_;
 };
 
 }  // namespace devbuf::cuda

@@ -7,17 +7,12 @@
 
 namespace devbuf::cuda {
 
-scratch_pool::scratch_pool(const context& owner_context, allocator& source)
-    : context_(owner_context), source_(source) {
+scratch_pool::scratch_pool(const context& owner_context, device& home, memory_resource& source)
+    : context_(owner_context), source_(home, owner_context, source, allocated_, 0) {
   for (slot& each : slots_) each.pool_ = this;
 }
 
-std::size_t scratch_pool::allocated_bytes() noexcept {
-  const std::scoped_lock guard(lock_);
-  const auto allocated =
-      std::ranges::count_if(slots_, [](const slot& it) { return it.start() != 0; });
-  return static_cast<std::size_t>(allocated) * bounds::scratch_slot;
-}
+usage scratch_pool::stats() noexcept { return taken_.read_out_of(allocated_.read().in_use); }
 
 void scratch_pool::trim() noexcept {
   for (slot& each : slots_) {
@@ -38,6 +33,7 @@ CUstream scratch_pool::slot::lane() {
 void scratch_pool::slot::dispose() noexcept {
   const std::scoped_lock guard(pool_->lock_);
   client_ = nullptr;
+  pool_->taken_.remove(bounds::scratch_slot);
 }
 
 // It delegates, so that the destructor runs if the body throws.
@@ -72,6 +68,7 @@ void scratch_pool::loan::take(const tracked_queue& client, std::size_t wanted,
         if (each.client_ || held >= share) continue;
         each.revive();
         each.client_ = &client;
+        pool_.taken_.add(bounds::scratch_slot);
         ++held;
       }
       each.in_call_ = true;
@@ -85,8 +82,7 @@ void scratch_pool::loan::allocate() {
   const auto without =
       std::ranges::partition(slots_, [](const auto& it) { return it->start() != 0; });
   for (auto* next = without.begin(); next != slots_.end(); ++next) {
-    allocation memory = pool_.source_.take_cached(bounds::scratch_slot);
-    if (!memory.keep) memory = pool_.source_.take_new(bounds::scratch_slot);
+    allocation memory = pool_.source_.take_new(bounds::scratch_slot);
     if (!memory.keep) {
       while (slots_.end() != next) give_up_last();
       return;

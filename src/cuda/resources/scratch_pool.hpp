@@ -22,11 +22,11 @@ class scratch_pool : immovable {
   static constexpr std::size_t slot_count = bounds::scratch / bounds::scratch_slot;
   static constexpr std::size_t share = slot_count / 2;
 
-  scratch_pool(const context& owner_context, allocator& source);
+  scratch_pool(const context& owner_context, device& home, memory_resource& source);
 
-  std::size_t allocated_bytes() noexcept;
+  usage stats() noexcept;
 
-  // Gives the memory of the idle slots back to the allocator.
+  // Gives the memory of the idle slots back. It is freed when the deferred releases next run.
   void trim() noexcept;
 
   // It is taken for as long as it has references.
@@ -72,7 +72,9 @@ class scratch_pool : immovable {
 
  private:
   const context& context_;
-  allocator& source_;
+  usage_meter allocated_;
+  usage_meter taken_;
+  allocator source_;  // it has no cache, since the slots are one
   spin_lock lock_;
   std::array<slot, slot_count> slots_;
 };

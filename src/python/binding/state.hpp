@@ -13,13 +13,15 @@ struct import_caches;
 // The names of parameters and attributes, which are interned once so that lookups are quick.
 // clang-format off
 #define DEVBUF_WORDS(X)                                                                            \
-  X(base) X(cast) X(progress) X(arrays) X(completion_queue) X(copy) X(cuda_stream) X(data) X(descr) X(detach) X(device)  \
-  X(direct) X(dl_device) X(dst) X(dst_index) X(dsts) X(dtype) X(event_or_stream) X(exact)          \
-  X(failures) X(file) X(header) X(hold) X(is_conj) X(is_neg) X(iterable) X(key) X(kind) X(later)   \
-  X(mask) X(max_version) X(mode) X(n) X(name) X(nbytes) X(obj) X(offset) X(ordered) X(owner)       \
-  X(pieces) X(protocol) X(ptr) X(record_stream) X(shape) X(spec) X(src) X(src_index) X(srcs)       \
-  X(start) X(stop) X(stream) X(strides) X(timing) X(traceback) X(type) X(typestr)                  \
-  X(untyped_storage) X(value) X(version) X(writing)
+  X(arrays) X(base) X(cast) X(completion_queue) X(copy) X(cuda_stream) X(data) X(descr) X(detach)  \
+  X(device) X(direct) X(dl_device) X(dst) X(dst_index) X(dsts) X(dtype) X(event_or_stream)         \
+  X(exact) X(facts) X(failures) X(file) X(first) X(header) X(hold) X(is_conj) X(is_neg)            \
+  X(iterable) X(keep) X(key) X(kind) X(later) X(layout) X(mask) X(max_version) X(mode) X(n)        \
+  X(name) X(nbytes) X(obj) X(offset) X(ordered) X(owner) X(pieces) X(preferred) X(priority)        \
+  X(progress) X(protocol) X(ptr) X(read_mostly) X(readonly) X(record_stream) X(shape)              \
+  X(shareable) X(spec) X(src) X(src_index) X(srcs) X(start) X(stop) X(stream) X(strides)           \
+  X(suspendable) X(timing) X(token) X(traceback) X(type) X(typestr) X(untyped_storage) X(value)    \
+  X(version) X(writing)
 #define DEVBUF_DUNDERS(X)                                                                          \
   X(array_interface) X(cuda_array_interface) X(cuda_stream) X(dlpack) X(dlpack_c_exchange_api)     \
   X(dlpack_device)
@@ -43,6 +45,7 @@ enum class cls : std::uint8_t {
   ssize_array,
   completion_queue,
   cursor,
+  shared_memory,
   cuda_error,
   out_of_memory_error,
   count

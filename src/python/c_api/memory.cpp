@@ -1,4 +1,5 @@
 // The C interface's memory: allocated, wrapped or viewed.
+#include "core/memory/suspendable.hpp"
 #include "core/ops/locate.hpp"
 #include "core/stream/busy_streams.hpp"
 #include "core/stream/exportable.hpp"
@@ -103,6 +104,7 @@ devbuf_status inspect(const devbuf_memory* memory, devbuf_info* result,
     const view& array = required(memory, "memory").array;
     sized(result, "out");
     if (memory->movable) check_unmoved(memory->keep.get());
+    suspendable::check_resident(array.span());
     devbuf_info found{.size = sizeof found,
                       .device = array.ordinal,
                       .kind = array.kind == memory_kind::unknown_host

@@ -1,6 +1,7 @@
 // The C interface's fills and copies.
 #include "core/ops/operations.hpp"
 
+#include "core/memory/suspendable.hpp"
 #include "core/ops/batches.hpp"
 #include "core/ops/locate.hpp"
 #include "python/c_api/completion.hpp"
@@ -87,6 +88,7 @@ devbuf_status start_series(const devbuf_piece* contiguous, std::ptrdiff_t* posit
     check_contiguous(given.whole, Shape == form::gather ? "destination" : "source");
     const std::size_t start = check_position(required(position, "position"), given.whole.nbytes);
     const std::size_t taken = given.take_from(start, work);
+    const resident_scope resident(work);
     const auto news = intrusive_ptr<completion>::make(name, callback, context, taken);
     const intrusive_ptr<stream> target = choice.resolve(locate(work, choice));
     const stream::receipt issued =

@@ -12,6 +12,7 @@
 #include "python/types/cursor.hpp"
 #include "python/types/devices.hpp"
 #include "python/types/event_type.hpp"
+#include "python/types/sharing.hpp"
 #include "python/types/ssize_array_type.hpp"
 #include "python/types/stream_type.hpp"
 
@@ -52,7 +53,7 @@ void populate(PyObject* module) {
   for (const auto add :
        {add_exceptions, add_devices, add_stream_type, add_event_type, add_buffer_type,
         add_array_type, add_ssize_array_type, add_operations, add_batches, add_checkpoint_helpers,
-        add_completion_queue_type, add_cursor_type}) {
+        add_completion_queue_type, add_cursor_type, add_sharing}) {
     add(module);
   }
   add_c_api(module, whole_state_of(module).c_table);

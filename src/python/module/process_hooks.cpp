@@ -4,10 +4,13 @@
 
 #include "core/base/settings.hpp"
 #include "core/host_copy/workers.hpp"
+#include "core/memory/shared_memory.hpp"
+#include "core/memory/suspendable.hpp"
 #include "core/stream/busy_streams.hpp"
 #include "cuda/device/platform.hpp"
 #include "host/cpu.hpp"
 #include "host/file_opening.hpp"
+#include "host/linux_numa.hpp"
 #include "host/linux_pages.hpp"
 #include "host/thread_count.hpp"
 #include "python/binding/gil.hpp"
@@ -29,6 +32,13 @@ PyObject* arm(PyObject* capsule, PyObject* /*unused*/) {
   return none().release();
 }
 
+void in_forked_child() {
+  reaper::after_fork();
+  shared_memory::after_fork();
+  suspendable::after_fork();
+  registry_lock.unlock();
+}
+
 }  // namespace
 
 void connect_back_ends() {
@@ -39,6 +49,7 @@ void connect_back_ends() {
                cuda::gpus_if_in_use,
                host::open_for_buffer};
   pages = host::system_pages();
+  numa = host::system_numa();
   workers::count_threads = host::count_threads;
   workers::prepare_thread = host::prepare_worker;
   back_ends.cpu();  // made now, so that no fork can catch it half made
@@ -53,7 +64,7 @@ void install_process_hooks() {
   call(attribute(atexit.get(), "register").get(),
        steal(PyCFunction_New(&at_exit, capsule.get())).get());
   if (reaper::run_python_releases) return;
-  pthread_atfork(nullptr, nullptr, reaper::after_fork);
+  pthread_atfork([] { registry_lock.lock(); }, [] { registry_lock.unlock(); }, in_forked_child);
   reaper::run_python_releases = [] {
     const PyGILState_STATE before = park_on_exit(PyGILState_Ensure);
     run_python_releases();

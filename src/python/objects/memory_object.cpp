@@ -1,5 +1,6 @@
 #include "python/objects/memory_object.hpp"
 
+#include "core/memory/suspendable.hpp"
 #include "core/ops/locate.hpp"
 #include "core/ops/ordering.hpp"
 #include "python/protocols/array_interface.hpp"
@@ -56,6 +57,8 @@ void memory_object::hold_memory_of(memory_object& other) {
   movable = other.movable;
   unheld = other.unheld;
   tensor = other.tensor;
+  shared = other.shared;
+  allocation = other.allocation;
   if (keeps_export || source) track(*this);
 }
 
@@ -91,7 +94,9 @@ std::optional<stream_handle> memory_object::ask_producer(consumer user) {
 memory_object::exported memory_object::begin_export(const export_order& order) {
   give_pointer();
   exported result{keep, false};
-  const bool needs_driver = array.ordinal != cpu_ordinal && !back_ends.gpus_if_started();
+  const bool inheritable = shared && !on_gpu(array.kind);
+  const bool needs_driver =
+      array.ordinal != cpu_ordinal && !inheritable && !back_ends.gpus_if_started();
   const stream_choice choice{nullptr, order.consumer, array.ordinal};
   const auto producer = order.wanted ? ask_producer({&choice}) : std::nullopt;
   const bool to_order = order.wanted && (producer || busy_streams::any());
@@ -108,6 +113,7 @@ memory_object::exported memory_object::begin_export(const export_order& order) {
 
 address memory_object::give_pointer() {
   check_has_address(failure::buffer);
+  suspendable::check_resident(array.span());
   if (holder()) keep->note_export();
   return array.data;
 }

@@ -1,6 +1,7 @@
 // What Buffer and Array have in common: a description of memory, and what keeps it alive.
 #pragma once
 
+#include "core/memory/shared_memory.hpp"
 #include "core/stream/held_memory.hpp"
 #include "python/binding/binding.hpp"
 #include "python/protocols/imported.hpp"
@@ -30,6 +31,11 @@ struct memory_object : instance, held_memory {
   producer_query query;
   held_export* tensor = nullptr;  // set if the memory is movable; `keep` keeps it alive
 
+  // Both are null unless the memory is shareable. `keep` keeps the first alive. The second is the
+  // devbuf._sharing.Allocation, which has the offers that were made to other processes.
+  shared_memory* shared = nullptr;
+  ref allocation;
+
   // Whether a use needs nothing but `array` and `keep`. Other threads may then read `array` without
   // the GIL, since locate_gpu() will not change it.
   bool is_plain() const noexcept {
@@ -40,6 +46,12 @@ struct memory_object : instance, held_memory {
   void check_open() const {
     if (closed) [[unlikely]]
       fail(failure::value, "the Buffer is closed");
+  }
+
+  // What users are told of the memory, given what it has been found to be. Shared pinned memory
+  // counts as pinned even before this process has had a reason to pin it.
+  const char* kind_for_user(memory_kind found) const noexcept {
+    return kind_name(shared && shared->kind() == memory_kind::pinned ? memory_kind::pinned : found);
   }
 
   // Refuses a file, with an error of that kind.
@@ -78,6 +90,10 @@ struct memory_object : instance, held_memory {
 
 struct buffer_object : memory_object {
   static constexpr cls type_id = cls::buffer;
+  // Of shareable memory: whether this is the Buffer that was allocated or attached, rather than a
+  // slice of it, and what share() last returned.
+  bool first = false;
+  ref token;
 };
 
 struct array_object : memory_object {

@@ -1,5 +1,7 @@
 #include "python/ops/operand.hpp"
 
+#include "core/base/pages.hpp"
+
 namespace devbuf::python {
 
 bool is_operand(state& module, PyObject* object) {
@@ -55,6 +57,18 @@ void read_into(memory_object& source, operand dst) {
   operand_reader reader(*source.module, no_stream);
   operand src = reader.read(role::source, source.object());
   reader.run([&](cancel_token& stop) { perform_copy(dst, src, no_stream, stop); });
+}
+
+ref bytes_of(memory_object& source) {
+  source.check_open();
+  const std::size_t size = source.array.nbytes;
+  ref result = steal(PyBytes_FromStringAndSize(nullptr, static_cast<Py_ssize_t>(size)));
+  view bytes;
+  bytes.set_bytes(address_of(PyBytes_AsString(result.get())), size);
+  bytes.kind = memory_kind::pageable;
+  if (size >= tuning.huge_bytes_min) pages.prefer_huge(bytes.span());
+  read_into(source, {&bytes, held_export::make(result.get())});
+  return result;
 }
 
 }  // namespace devbuf::python

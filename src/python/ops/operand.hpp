@@ -112,4 +112,7 @@ class operand_reader {
 // Copies an object's bytes into new memory of the same size, and waits.
 void read_into(memory_object& source, operand dst);
 
+// The same into a new bytes object.
+ref bytes_of(memory_object& source);
+
 }  // namespace devbuf::python

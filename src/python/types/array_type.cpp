@@ -32,7 +32,7 @@ const char* kind_of(array_object& self) {
   self.locate_gpu();
   view located = self.array;
   without_gil([&](cancel_token&) { return locate(located); });
-  return kind_name(located.kind);
+  return self.kind_for_user(located.kind);
 }
 
 ref device_of(array_object& self) {
@@ -131,6 +131,9 @@ void add_array_type(PyObject* module) {
       def_variadic<"Array.reshape($self, /, *shape)", reshape_array,
                    "A view of that shape, in which one length may be -1.\n\n"
                    "It never copies: a shape that would need a copy is a ValueError.">(),
+      def<"Array.__reduce_ex__($self, protocol, /)", reduce_array,
+          "Pickles the elements in C order, with their type, kind and device.">(),
+      def<"Array._load($type, /, version, header, layout, data)", load_array, "Unpickles.">(),
       dlpack_method(),
       dlpack_device_method(),
       numpy_method(),

@@ -18,6 +18,13 @@ ref transpose_array(array_object& self, PyObject* arguments);
 ref reshape_array(array_object& self, PyObject* arguments);
 ref reversed_axes(array_object& self);
 
+// Pickling. The first two also serve an Array that is sent as a handle; `strides` may be None.
+ref stored_type(const view& array);
+void read_layout(view& array, PyObject* type, PyObject* shape, PyObject* strides);
+ref reduce_array(array_object& self, PyObject* protocol);
+ref load_array(class_state owner_class, PyObject* version, PyObject* header, PyObject* layout,
+               PyObject* data);
+
 void add_array_type(PyObject* module);
 
 }  // namespace devbuf::python

@@ -1,3 +1,4 @@
+#include "core/memory/suspendable.hpp"
 #include "core/ops/locate.hpp"
 #include "core/ops/ordering.hpp"
 #include "core/plan/checks.hpp"
@@ -5,6 +6,7 @@
 #include "python/ops/operand.hpp"
 #include "python/types/buffers.hpp"
 #include "python/types/devices.hpp"
+#include "python/types/sharing.hpp"
 
 namespace devbuf::python {
 namespace {
@@ -20,18 +22,41 @@ memory_kind read_kind(PyObject* kind) {
   fail(failure::value, "unknown kind '", name, "'; use 'device', 'pinned', 'managed' or 'host'");
 }
 
+enum class feature : std::uint8_t { none, shareable, suspendable };
+
+feature read_feature(memory_kind kind, bool shareable, bool can_suspend) {
+  if (shareable && can_suspend)
+    fail(failure::value, "a Buffer cannot be both shareable and suspendable");
+  if (shareable && kind == memory_kind::managed)
+    fail(failure::value, "managed memory cannot be shareable; use 'device', 'pinned' or 'host'");
+  if (can_suspend && (kind == memory_kind::managed || kind == memory_kind::pinned))
+    fail(failure::value, kind_name(kind), " memory cannot be suspendable; use 'device' or 'host'");
+  return shareable ? feature::shareable : can_suspend ? feature::suspendable : feature::none;
+}
+
 // `choose(stream or null)` names the device, without the GIL.
 template <class Choose>
-ref allocate(state& module, std::size_t size, memory_kind kind, const stream_choice& choice,
-             Choose choose) {
+ref allocate(state& module, std::size_t size, memory_kind kind, feature wanted,
+             const stream_choice& choice, Choose choose) {
   fresh<buffer_object> made(module);
+  intrusive_ptr<shared_memory> shared;
   without_gil([&](cancel_token& stop) {
     const intrusive_ptr<stream> hint = choice.given() ? choice.resolve() : intrusive_ptr<stream>();
     if (hint && hint->captured_now()) {
       refuse_capture("memory cannot be allocated for a stream", "allocate before the capture");
     }
-    made->allocate(choose(hint.get()), kind, size, stop);
+    device& home = choose(hint.get());
+    if (wanted == feature::none) [[likely]] {
+      made->allocate(home, kind, size, stop);
+    } else if (wanted == feature::shareable) {
+      shared = shared_memory::create(home, kind, size, stop);
+    } else {
+      intrusive_ptr<suspendable> memory = suspendable::create(home, size, stop);
+      made->array.set_allocated(memory->bytes().low, size, kind, home.ordinal);
+      made->keep = std::move(memory);
+    }
   });
+  if (shared) hold_shared(*made, std::move(shared), size);
   return made;
 }
 
@@ -72,23 +97,29 @@ fresh<buffer_object> buffer_over(state& module, const view& whole, std::size_t o
   return made;
 }
 
-ref allocate_buffer(state& module, PyObject* nbytes, PyObject* device_spec, PyObject* kind,
-                    PyObject* stream_argument) {
+ref new_buffer(state& module, PyObject* nbytes, PyObject* device_spec, PyObject* kind,
+               PyObject* stream_argument, PyObject* shareable, PyObject* can_suspend) {
   const std::size_t size = to_size(nbytes, "nbytes");
   const memory_kind wanted = read_kind(kind);
+  const feature extra = read_feature(wanted, shareable != Py_None && is_true(shareable),
+                                     can_suspend != Py_None && is_true(can_suspend));
   const stream_choice choice = read_stream(module, stream_argument);
   const device_choice where(module, device_spec);
-  return allocate(module, size, wanted, choice, [&](const stream* hint) -> device& {
+  return allocate(module, size, wanted, extra, choice, [&](const stream* hint) -> device& {
     return hint && !where.given() && wanted != memory_kind::pageable ? hint->home
                                                                      : where.resolve_for(wanted);
   });
+}
+
+ref allocate_buffer(state& module, std::size_t size, PyObject* device_spec, PyObject* kind) {
+  return new_buffer(module, to_python(size).get(), device_spec, kind, Py_None, Py_None, Py_None);
 }
 
 ref allocate_like(buffer_object& model, PyObject* stream_argument) {
   const stream_choice choice = read_stream(*model.module, stream_argument);
   model.check_open();
   const memory_kind kind = model.file() ? memory_kind::pageable : model.array.kind;
-  return allocate(*model.module, model.array.nbytes, kind, choice,
+  return allocate(*model.module, model.array.nbytes, kind, feature::none, choice,
                   [&](const stream*) -> device& { return device_at(model.array.ordinal); });
 }
 

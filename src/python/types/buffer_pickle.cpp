@@ -1,4 +1,5 @@
 // A Buffer's stored form, which docs/reference.md states.
+#include "python/ops/operand.hpp"
 #include "python/ops/operations.hpp"
 #include "python/types/buffers.hpp"
 
@@ -7,22 +8,20 @@ namespace {
 
 constexpr int format_version = 1;
 
-// The host memory that holds the Buffer's bytes, for pickle to write or to pass on as it is.
-ref out_of_band(buffer_object& self) {
+// A Buffer over the bytes in C order that the host can reach. It is a copy only if it has to be.
+ref on_host(memory_object& self) {
   state& module = *self.module;
-  ref bytes = self.self();
-  if (self.array.kind == memory_kind::device) {
-    bytes = allocate_buffer(module, to_python(self.array.nbytes).get(), Py_None,
-                            to_python(kind_name(memory_kind::pageable)).get(), Py_None);
-    copy(module, bytes.get(), self.object(), Py_None, Py_None);
-  }
-  const ref pickle = steal_from([] { return PyImport_ImportModule("pickle"); });
-  return call(attribute(pickle.get(), "PickleBuffer").get(), bytes.get());
+  if (self.array.kind != memory_kind::device && self.array.c_contiguous)
+    return wrap_buffer({module}, self.object());
+  ref bytes = allocate_buffer(module, self.array.nbytes, Py_None,
+                              to_python(kind_name(memory_kind::pageable)).get());
+  copy(module, bytes.get(), self.object(), Py_None, Py_None);
+  return bytes;
 }
 
 ref allocate_stored(state& module, std::size_t size, PyObject* device_name, PyObject* kind) {
   try {
-    return allocate_buffer(module, to_python(size).get(), device_name, kind, Py_None);
+    return allocate_buffer(module, size, device_name, kind);
   } catch (error& problem) {
     problem.prefix(concat("the pickle is of ", str_of(kind), " memory on ", str_of(device_name)));
     throw;
@@ -31,15 +30,23 @@ ref allocate_stored(state& module, std::size_t size, PyObject* device_name, PyOb
 
 }  // namespace
 
-ref reduce_buffer(buffer_object& self, PyObject* protocol) {
+ref pickled_header(memory_object& self) {
+  const view& array = self.array;
+  return tuple_of(array.nbytes, device_label(array.ordinal), kind_name(array.kind), array.readonly);
+}
+
+ref pickled_bytes(memory_object& self, PyObject* protocol) {
+  self.locate_gpu();
   self.check_has_address(failure::type);
-  ref data = to_ssize(protocol, "protocol") >= 5 ? out_of_band(self)
-                                                 : call(attribute(self.object(), "tobytes").get());
+  if (to_ssize(protocol, "protocol") < 5) return bytes_of(self);
+  const ref pickle = steal_from([] { return PyImport_ImportModule("pickle"); });
+  return call(attribute(pickle.get(), "PickleBuffer").get(), on_host(self).get());
+}
+
+ref reduce_buffer(buffer_object& self, PyObject* protocol) {
+  ref data = pickled_bytes(self, protocol);
   return tuple_of(attribute((*self.module)[cls::buffer].get(), "_load"),
-                  tuple_of(format_version,
-                           tuple_of(self.array.nbytes, device_label(self.array.ordinal),
-                                    kind_name(self.array.kind), self.array.readonly),
-                           std::move(data)));
+                  tuple_of(format_version, pickled_header(self), std::move(data)));
 }
 
 ref load_buffer(class_state owner_class, PyObject* version, PyObject* header, PyObject* data) {

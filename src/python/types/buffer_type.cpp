@@ -1,5 +1,3 @@
-#include "core/base/pages.hpp"
-#include "core/base/tuning.hpp"
 #include "core/ops/files.hpp"
 #include "python/objects/buffer_export.hpp"
 #include "python/objects/interface_export.hpp"
@@ -10,6 +8,7 @@
 #include "python/types/arrays.hpp"
 #include "python/types/buffers.hpp"
 #include "python/types/devices.hpp"
+#include "python/types/sharing.hpp"
 
 namespace devbuf::python {
 namespace {
@@ -28,17 +27,7 @@ ref copy_to(buffer_object& self, PyObject* dst, PyObject* stream_argument) {
   return target;
 }
 
-ref tobytes(buffer_object& self) {
-  self.check_open();
-  ref result =
-      steal(PyBytes_FromStringAndSize(nullptr, static_cast<Py_ssize_t>(self.array.nbytes)));
-  view bytes;
-  bytes.set_bytes(address_of(PyBytes_AsString(result.get())), self.array.nbytes);
-  bytes.kind = memory_kind::pageable;
-  if (bytes.nbytes >= tuning.huge_bytes_min) pages.prefer_huge(bytes.span());
-  read_into(self, {&bytes, held_export::make(result.get())});
-  return result;
-}
+ref tobytes(buffer_object& self) { return bytes_of(self); }
 
 void close_buffer(buffer_object& self, PyObject* stream_argument) {
   const stream_choice choice = read_stream(*self.module, stream_argument);
@@ -51,6 +40,7 @@ void close_buffer(buffer_object& self, PyObject* stream_argument) {
   std::optional<held_memory> written;
   if (self.file()) written = self;
   self.closed = true;
+  if (self.shared) stop_sharing(self);
   self.tensor = nullptr;
   self.replace_keep({});
   if (written) without_gil([&](cancel_token& stop) { finish_writes(*written, stop); });
@@ -94,13 +84,15 @@ Py_ssize_t buffer_length(PyObject* object) noexcept {
 }
 
 std::string buffer_repr(buffer_object& self) {
-  const std::string place =
-      self.file() ? concat("file '", self.file()->path(), "'")
-      : self.array.kind == memory_kind::file
-          ? "file"
-          : concat(kind_name(self.array.kind), " memory on ", device_label(self.array.ordinal));
+  const std::string place = self.file() ? concat("file '", self.file()->path(), "'")
+                            : self.array.kind == memory_kind::file
+                                ? "file"
+                                : concat(self.kind_for_user(self.array.kind), " memory on ",
+                                         device_label(self.array.ordinal));
   return concat("<devbuf.Buffer of ", self.array.nbytes, " bytes, ", place,
-                self.array.readonly ? ", read-only" : "", self.closed ? ", closed>" : ">");
+                self.array.readonly ? ", read-only" : "", self.shared ? ", shareable" : "",
+                !self.closed && is_suspended(self) ? ", suspended" : "",
+                self.closed ? ", closed>" : ">");
 }
 
 PyMethodDef* buffer_methods() noexcept {
@@ -116,6 +108,22 @@ PyMethodDef* buffer_methods() noexcept {
           "'r' is read-only and 'r+' writes in place. 'w' and 'x' create the file, and reserve\n"
           "nbytes. direct=True goes round the page cache, False through it, and None chooses by\n"
           "what is cached.">(),
+      def<"Buffer.attach($type, /, token)", attach_buffer,
+          "A Buffer over the memory that another process's share() has offered.">(),
+      def<"Buffer.share($self, /)", share_buffer,
+          "A token with which this user's other processes can attach() these bytes.\n\n"
+          "It holds a secret, and works until the Buffer is closed or this process ends.">(),
+      def<"Buffer.suspend($self, /, *, keep=True)", suspend_buffer,
+          "Waits for all work on the GPU, and gives the memory back until resume().\n\n"
+          "With keep, the bytes are saved in host memory meanwhile.">(),
+      def<"Buffer.resume($self, /)", resume_buffer,
+          "Gets the memory again, at the same address. A failed call can be repeated.">(),
+      def<"Buffer.prefetch($self, /, device=None, *, stream=None)", prefetch_buffer,
+          "Moves managed memory to the device. On other kinds it does nothing.">(),
+      def<"Buffer.advise($self, /, *, read_mostly=None, preferred=None)", advise_buffer,
+          "Tells the driver how managed memory is used. On other kinds it does nothing.\n\n"
+          "preferred is the device where it should stay. False takes either advice back, and\n"
+          "None leaves it as it is.">(),
       def<"Buffer.flush($self, /)", flush_buffer,
           "Waits for devbuf's queued writes to a file, and makes them durable.">(),
       def<"Buffer.fill($self, /, value, *, stream=None)", fill_method,
@@ -157,13 +165,19 @@ PyGetSetDef* buffer_properties() noexcept {
           "device", [](auto& self) { return make_device(*self.module, open_view(self).ordinal); },
           "The Device; cpu for pageable memory and files."),
       property<buffer_object>(
-          "kind", [](auto& self) { return kind_name(open_view(self).kind); },
+          "kind", [](auto& self) { return self.kind_for_user(open_view(self).kind); },
           "'device', 'pinned', 'managed', 'host' or 'file'."),
       property<buffer_object>(
           "readonly", [](auto& self) { return open_view(self).readonly; },
           "Whether it can only be a source."),
       property<buffer_object>(
           "closed", [](auto& self) { return self.closed; }, "Whether close() has been called."),
+      property<buffer_object>(
+          "shareable", [](auto& self) { return self.check_open(), self.shared != nullptr; },
+          "Whether other processes can map it."),
+      property<buffer_object>(
+          "suspended", [](auto& self) { return is_suspended(self); },
+          "Whether its memory has been given back."),
       cuda_interface_property(),
       {}};
   return all;
@@ -174,9 +188,12 @@ PyGetSetDef* buffer_properties() noexcept {
 void add_buffer_type(PyObject* module) {
   add_type<buffer_object>(
       module, "devbuf.Buffer",
-      init<"Buffer(nbytes, device=None, *, kind='device', stream=None)", allocate_buffer,
+      init<"Buffer(nbytes, device=None, *, kind='device', stream=None, shareable=False, "
+           "suspendable=False)",
+           new_buffer,
            "Uninitialised bytes of 'device', 'pinned', 'managed' or 'host' memory.\n\n"
-           "Any stream may use it at once. On cpu every kind is 'host'.">(),
+           "Any stream may use it at once. On cpu every kind is 'host'. Shareable memory can\n"
+           "be mapped by other processes, and suspendable memory can be given back for a while.">(),
       {slot(Py_tp_repr, slot_call<"Buffer", buffer_repr>), slot(Py_mp_length, buffer_length),
        slot(Py_mp_subscript, slot_call<"Buffer slice", slice, PyObject*>),
        slot(Py_bf_getbuffer, get_buffer), slot(Py_bf_releasebuffer, release_buffer),

@@ -6,8 +6,9 @@
 namespace devbuf::python {
 
 // The ways to make one. `kind` may be None.
-ref allocate_buffer(state& module, PyObject* nbytes, PyObject* device_spec, PyObject* kind,
-                    PyObject* stream_argument);
+ref new_buffer(state& module, PyObject* nbytes, PyObject* device_spec, PyObject* kind,
+               PyObject* stream_argument, PyObject* shareable, PyObject* can_suspend);
+ref allocate_buffer(state& module, std::size_t size, PyObject* device_spec, PyObject* kind);
 ref allocate_like(buffer_object& model, PyObject* stream_argument);
 ref wrap_buffer(class_state owner_class, PyObject* object);
 ref pin_buffer(class_state owner_class, PyObject* object);
@@ -24,7 +25,16 @@ ref open_buffer(class_state owner_class, PyObject* file, PyObject* mode, PyObjec
                 PyObject* direct);
 void flush_buffer(buffer_object& self);
 
-// Pickling.
+// Where the pages are: given back for a while, or for managed memory, on which device.
+void suspend_buffer(buffer_object& self, PyObject* keep);
+void resume_buffer(buffer_object& self);
+bool is_suspended(buffer_object& self);
+void prefetch_buffer(buffer_object& self, PyObject* device_spec, PyObject* stream_argument);
+void advise_buffer(buffer_object& self, PyObject* read_mostly, PyObject* preferred);
+
+// Pickling. An Array's stored form is made from the first two as well.
+ref pickled_header(memory_object& self);
+ref pickled_bytes(memory_object& self, PyObject* protocol);
 ref reduce_buffer(buffer_object& self, PyObject* protocol);
 ref load_buffer(class_state owner_class, PyObject* version, PyObject* header, PyObject* data);
 

@@ -1,5 +1,6 @@
 #include "python/types/cursor.hpp"
 
+#include "core/memory/suspendable.hpp"
 #include "core/ops/batches.hpp"
 #include "core/ops/locate.hpp"
 #include "python/objects/streams.hpp"
@@ -100,6 +101,7 @@ ref start(cursor_object& self, completion_queue_object& completion_queue, PyObje
     bool in_job = false;
     const bool over = completion_queue.begin(key, [&](completion_queue_object::wait& pending,
                                                       intrusive_ptr<completion_handler> handler) {
+      const resident_scope resident(work);
       const int ordinal = locate(work, self.choice);
       pending.operation = name;
       pending.on = self.choice.given() ? self.choice.resolve(ordinal) : self.own.on(ordinal);

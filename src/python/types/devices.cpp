@@ -8,6 +8,7 @@
 
 #include "core/base/pages.hpp"
 #include "core/host_copy/workers.hpp"
+#include "core/stream/busy_streams.hpp"
 
 namespace devbuf::python {
 namespace {
@@ -41,15 +42,41 @@ void trim(device_object& self) {
   without_gil([](cancel_token&) { pages.trim_heap(); });
 }
 
+device_usage usage_of(device& where) {
+  busy_streams::collect();
+  deferred::driver.run();  // finds exported memory to be idle
+  return where.stats();
+}
+
+ref stats(device_object& self) {
+  const device_usage found = with_device(self, usage_of);
+  ref result = steal(PyDict_New());
+  const auto add = [&](const char* name, const usage& each) {
+    const ref row = steal(PyDict_New());
+    set_item(row, "in_use", each.in_use);
+    set_item(row, "cached", each.cached);
+    set_item(row, "peak", each.peak);
+    set_item(result, name, row);
+  };
+  for (std::size_t i = allocated_kinds; i-- > 0;) {
+    add(kind_name(static_cast<memory_kind>(i)), found.by_kind[i]);
+  }
+  add("staging", found.staging);
+  add("scratch", found.scratch);
+  return result;
+}
+
 ref report(device_object& self) {
-  const auto [facts, threads] =
-      with_device(self, [](device& it) { return std::pair(it.report(), workers::threads()); });
+  const auto [facts, found, threads] = with_device(
+      self, [](device& it) { return std::tuple{it.report(), it.stats(), workers::threads()}; });
+  std::size_t cached = 0;
+  for (const usage& each : found.by_kind) cached += each.cached;
   ref result = steal(PyDict_New());
   set_item(result, "driver_version", facts.driver_version);
   set_item(result, "kernels", facts.kernels);
-  set_item(result, "staging_bytes", facts.staging_bytes);
-  set_item(result, "scratch_bytes", facts.scratch_bytes);
-  set_item(result, "cached_bytes", facts.cached_bytes);
+  set_item(result, "staging_bytes", found.staging.in_use + found.staging.cached);
+  set_item(result, "scratch_bytes", found.scratch.in_use + found.scratch.cached);
+  set_item(result, "cached_bytes", cached);
   set_item(result, "threads", threads);
   return result;
 }
@@ -162,6 +189,9 @@ void add_devices(PyObject* module) {
   static PyMethodDef methods[] = {
       def<"Device.memory_info($self, /)", memory_info,
           "The device's (free, total) memory in bytes.">(),
+      def<"Device.stats($self, /)", stats,
+          "The bytes that devbuf has 'in_use' and 'cached', and the 'peak' of those in use.\n\n"
+          "There is such a dict for each kind of memory, for 'staging' and for 'scratch'.">(),
       def<"Device.trim($self, /)", trim,
           "Gives cached and idle staging memory back to the system.\n\n"
           "This can wait for all work on the device.">(),

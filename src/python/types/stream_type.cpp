@@ -1,5 +1,8 @@
 #include "python/types/stream_type.hpp"
 
+#include <algorithm>
+#include <climits>
+
 #include "python/types/devices.hpp"
 
 namespace devbuf::python {
@@ -11,10 +14,13 @@ auto with_stream(const stream_object& self, Work work) {
       [&](cancel_token& stop) { return work(*self.choice.resolve_all(stop), stop); });
 }
 
-ref new_stream(state& module, PyObject* spec) {
+ref new_stream(state& module, PyObject* spec, PyObject* priority) {
   const device_choice where(module, spec);
+  const std::ptrdiff_t asked = priority == Py_None ? 0 : to_ssize(priority, "priority");
+  const auto rank = static_cast<int>(std::clamp<std::ptrdiff_t>(asked, INT_MIN, INT_MAX));
   fresh<stream_object> made(module);
-  made->bind(without_gil([&](cancel_token&) { return bound_stream::create(where.resolve()); }));
+  made->bind(
+      without_gil([&](cancel_token&) { return bound_stream::create(where.resolve(), rank); }));
   return made;
 }
 
@@ -59,6 +65,10 @@ ref protocol(stream_object& self) {
 
 int ordinal_of(const stream_object& self) {
   return without_gil([&](cancel_token&) { return self.choice.home_ordinal(); });
+}
+
+int priority_of(const stream_object& self) {
+  return without_gil([&](cancel_token&) { return self.choice.resolve()->backend().priority(); });
 }
 
 std::string stream_repr(stream_object& self) {
@@ -118,6 +128,9 @@ void add_stream_type(PyObject* module) {
           "device", [](auto& self) { return make_device(*self.module, ordinal_of(self)); },
           "The stream's Device."),
       property<stream_object>(
+          "priority", [](auto& self) { return priority_of(self); },
+          "CUDA's priority, of which a lower number comes first; 0 on cpu."),
+      property<stream_object>(
           "handle", [](auto& self) { return give_out(self); },
           "The CUstream as an integer; 0 on cpu."),
       property<stream_object>(
@@ -129,7 +142,9 @@ void add_stream_type(PyObject* module) {
       {}};
   add_type<stream_object>(
       module, "devbuf.Stream",
-      init<"Stream(device=None)", new_stream, "A new non-blocking stream. It can be awaited.">(),
+      init<"Stream(device=None, *, priority=0)", new_stream,
+           "A new non-blocking stream. It can be awaited.\n\n"
+           "A lower priority number comes first. It is clamped to the device's range.">(),
       {slot(Py_tp_repr, slot_call<"Stream", stream_repr>), slot(Py_am_await, await_in_asyncio),
        slot(Py_tp_methods, methods), slot(Py_tp_getset, properties)});
 }

@@ -6,7 +6,7 @@
 #include <cerrno>
 #include <utility>
 
-namespace devbuf::host {
+namespace devbuf {
 
 // It is empty if it is made from a failed call's -1.
 class descriptor {
@@ -38,4 +38,4 @@ auto uninterrupted(Call call) noexcept {
   }
 }
 
-}  // namespace devbuf::host
+}  // namespace devbuf

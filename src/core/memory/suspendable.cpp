@@ -1,0 +1,151 @@
+#include "core/memory/suspendable.hpp"
+
+#include "core/stream/pending_search.hpp"
+#include "core/stream/platform.hpp"
+#include "core/stream/stream.hpp"
+
+namespace devbuf {
+
+// One thread's turn to change the state. It waits for any other thread's turn to end.
+class suspendable::change : devbuf::immovable {
+ public:
+  change(suspendable& memory, cancel_token& stop) : memory_(memory) {
+    wait_until(stop, [&] {
+      return (result = memory.state_.exchange(state::changing)) != state::changing;
+    });
+    if (result == state::resident) ++away_;
+  }
+  ~change() {
+    memory_.state_ = result;
+    if (result == state::resident) --away_;
+  }
+
+  state result{};  // at first, the state before
+
+ private:
+  suspendable& memory_;
+};
+
+suspendable::suspendable(device& home, intrusive_ptr<mapping> mapped, std::size_t size) noexcept
+    : home_(home), pages_(std::move(mapped)), size_(size) {}
+
+suspendable::~suspendable() {
+  if (suspended()) --away_;
+  const std::scoped_lock guard(registry_lock);
+  all_.remove(pages_->bytes());
+}
+
+intrusive_ptr<suspendable> suspendable::create(device& home, std::size_t size, cancel_token& stop) {
+  auto made = intrusive_ptr<suspendable>::make(
+      home, home.reserve(std::max<std::size_t>(size, 1), mapped_for::this_process), size);
+  made->commit(stop);
+  const std::scoped_lock guard(registry_lock);
+  all_.add(made->pages_->bytes(), *made);
+  return made;
+}
+
+void suspendable::after_fork() noexcept {
+  all_.for_each([](suspendable& each) {
+    each.calls_ = 0;
+    if (each.state_ == state::changing) each.state_ = state::suspended;
+  });
+}
+
+bool suspendable::find_suspended(extent bytes) noexcept {
+  const std::scoped_lock guard(registry_lock);
+  const suspendable* const found = all_.find(bytes);
+  return found && found->suspended();
+}
+
+void suspendable::refuse_use() {
+  fail(failure::value, "the memory is suspended; call resume() on its Buffer first");
+}
+
+memory_kind suspendable::kind() const noexcept {
+  return home_.ordinal == cpu_ordinal ? memory_kind::pageable : memory_kind::device;
+}
+
+void suspendable::commit(cancel_token& stop) {
+  make_room_for(home_, size_, kind(), stop, [&] { return pages_->try_commit(); });
+  counted_.emplace(home_.meter(kind()), pages_->bytes().size());
+}
+
+// The request is made here, since an ordinary call would refuse the memory.
+void suspendable::copy_saved(role host_side, const allocation& saved, cancel_token& stop) {
+  const bool saving = host_side == role::destination;
+  view on_host;
+  on_host.set_allocated(saved.start, size_, memory_kind::pageable, cpu_ordinal);
+  view own;
+  own.set_allocated(bytes().low, size_, kind(), home_.ordinal);
+  request work(saving ? "suspend" : "resume", request::form::pairs);
+  work.add(host_side, on_host, saved.keep.get());
+  work.add(saving ? role::source : role::destination, own, this);
+  (saving ? work.writes_pageable : work.reads_pageable) = true;
+  work.reaches_gpu_memory = true;
+  home_.default_stream().complete(work, stop);
+}
+
+void suspendable::suspend(bool keep, cancel_token& stop) {
+  change turn(*this, stop);
+  const bool first = turn.result == state::resident;
+  // A resume that failed half way has left it suspended with pages, which go back too.
+  if (!first && (!counted_ || home_.ordinal == cpu_ordinal)) return;
+  wait_until(stop, [&] { return calls_ == 0; });
+  extent all = pages_->bytes();
+  wait_for_work_touching({&all, 1}, stop);
+  home_.synchronize(stop);
+  // Host memory is where the bytes would be kept anyway.
+  if (!keep || home_.ordinal != cpu_ordinal) {
+    allocation saved;
+    if (keep && first && size_ != 0) {
+      saved = back_ends.cpu().allocate(memory_kind::pageable, size_, stop);
+      copy_saved(role::destination, saved, stop);
+    }
+    // If the driver fails now the pages may be gone, so the bytes are kept for resume() first.
+    if (first) saved_ = std::move(saved);
+    turn.result = state::suspended;
+    pages_->decommit();
+    counted_.reset();
+  }
+  turn.result = state::suspended;
+}
+
+void suspendable::resume(cancel_token& stop) {
+  if (!suspended()) return;  // taking a turn would refuse other threads' calls for a moment
+  change turn(*this, stop);
+  if (turn.result == state::resident) return;
+  commit(stop);
+  if (saved_.keep) copy_saved(role::source, saved_, stop);
+  saved_ = {};
+  turn.result = state::resident;
+}
+
+void resident_scope::leave::operator()(suspendable* memory) const noexcept {
+  --memory->calls_;
+  memory->release();
+}
+
+void resident_scope::enter(request& work) {
+  const std::scoped_lock guard(registry_lock);
+  work.for_each_region([&](const region& part) { enter_under_lock(part.span); });
+}
+
+void resident_scope::enter(extent first, extent second) {
+  const std::scoped_lock guard(registry_lock);
+  enter_under_lock(first);
+  enter_under_lock(second);
+}
+
+void resident_scope::enter_under_lock(extent bytes) {
+  if (!entered_.empty() && entered_.back()->bytes().contains(bytes)) return;
+  suspendable* const found = suspendable::all_.find(bytes);
+  if (!found) return;
+  // The slot comes first, so that nothing can fail between counting the call and recording that.
+  auto& slot = entered_.emplace_back();
+  if (!found->try_retain()) return entered_.pop_back();
+  ++found->calls_;
+  slot.reset(found);
+  if (found->suspended()) suspendable::refuse_use();
+}
+
+}  // namespace devbuf

@@ -1,0 +1,94 @@
+// Memory that can give its pages back for a while, and get new ones at the same addresses.
+#pragma once
+
+#include <memory>
+#include <optional>
+
+#include "core/memory/range_registry.hpp"
+#include "core/stream/mapping.hpp"
+
+namespace devbuf {
+
+// Any thread may call, without the GIL unless a comment allows it. A call that uses the memory
+// counts itself in `calls_` and then reads `state_`. suspend() changes `state_` and then waits for
+// that count to reach zero, so one of the two always sees the other.
+class suspendable final : public ref_counted {
+ public:
+  static intrusive_ptr<suspendable> create(device& home, std::size_t size, cancel_token& stop);
+
+  // These three may be called with the GIL.
+  static bool any() noexcept { return !all_.empty(); }
+  static bool is_suspended(extent bytes) noexcept { return away_ != 0 && find_suspended(bytes); }
+  static void check_resident(extent bytes) {
+    if (is_suspended(bytes)) refuse_use();
+  }
+
+  // In a forked child, with registry_lock held: forgets the calls of the parent's threads.
+  static void after_fork() noexcept;
+
+  suspendable(device& home, intrusive_ptr<mapping> mapped, std::size_t size) noexcept;
+
+  // Neither does anything the second time. After a failure the state is as it was.
+  void suspend(bool keep, cancel_token& stop);
+  void resume(cancel_token& stop);
+
+  // The GIL may be held for these.
+  extent bytes() const noexcept { return {pages_->bytes().low, pages_->bytes().low + size_}; }
+  bool suspended() const noexcept { return state_ != state::resident; }
+
+  void note_export() noexcept override { pages_->note_export(); }
+  bool allocated_on(int ordinal) const noexcept override { return ordinal == home_.ordinal; }
+
+ private:
+  friend class resident_scope;
+  enum class state : std::uint8_t { resident, changing, suspended };
+  class change;
+
+  ~suspendable() override;
+  static bool find_suspended(extent bytes) noexcept;
+  [[noreturn]] static void refuse_use();
+  memory_kind kind() const noexcept;
+  void commit(cancel_token& stop);
+  void copy_saved(role host_side, const allocation& saved, cancel_token& stop);
+
+  static constinit inline range_registry<suspendable> all_;
+  static constinit inline std::atomic<std::size_t> away_{0};  // how many are not resident
+
+  device& home_;
+  const intrusive_ptr<mapping> pages_;
+  const std::size_t size_;
+  std::atomic<state> state_{state::resident};
+  std::atomic<std::size_t> calls_{0};
+
+  // Only the thread that has made the state `changing` touches these.
+  allocation saved_;
+  std::optional<metered> counted_;  // empty while there are no pages
+};
+
+// Refuses operands in suspended memory, and keeps the rest from being suspended until the call has
+// queued its work. It lives on the calling thread's stack. Unless the process has some suspendable
+// memory, it costs one load.
+class resident_scope : immovable {
+ public:
+  [[gnu::always_inline]] explicit resident_scope(request& work) {
+    if (suspendable::any()) [[unlikely]]
+      enter(work);
+  }
+  [[gnu::always_inline]] resident_scope(const view& first, const view& second) {
+    if (suspendable::any()) [[unlikely]]
+      enter(first.span(), second.span());
+  }
+
+ private:
+  struct leave {
+    void operator()(suspendable* memory) const noexcept;
+  };
+
+  void enter(request& work);
+  void enter(extent first, extent second);
+  void enter_under_lock(extent bytes);
+
+  small_vector<std::unique_ptr<suspendable, leave>, 2> entered_;
+};
+
+}  // namespace devbuf

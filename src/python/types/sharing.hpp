@@ -1,0 +1,19 @@
+// Shareable Buffers. devbuf/_sharing.py hands them to other processes, with the help of this.
+#pragma once
+
+#include "python/objects/memory_object.hpp"
+
+namespace devbuf::python {
+
+// Fills in a new Buffer with the first `size` bytes of the memory.
+void hold_shared(buffer_object& made, intrusive_ptr<shared_memory> memory, std::size_t size);
+
+// For close(): revokes what was offered through this Buffer.
+void stop_sharing(buffer_object& self);
+
+ref share_buffer(buffer_object& self);
+ref attach_buffer(class_state owner_class, PyObject* token);
+
+void add_sharing(PyObject* module);
+
+}  // namespace devbuf::python
