@@ -49,4 +49,5 @@ def main():
     report(peers, chosen(peers, options), options.json)
 
 
-main()
+if __name__ == "__main__":
+    main()

@@ -6,6 +6,7 @@ import calls
 import job_checkpoint
 import job_kv
 import job_server
+import job_sharing
 import layouts
 import messages
 import pending
@@ -30,7 +31,12 @@ LAYOUTS = {
     "host-permutations": layouts.host_permutations,
     "conversions": layouts.conversions,
 }
-JOBS = {"kv": job_kv.kv, "checkpoint": job_checkpoint.checkpoint, "server": job_server.serving}
+JOBS = {
+    "kv": job_kv.kv,
+    "checkpoint": job_checkpoint.checkpoint,
+    "server": job_server.serving,
+    "sharing": job_sharing.sharing,
+}
 SWEEPS = {
     "sweep-staging": sweeps.staging,
     "sweep-new-pages": sweeps.new_pages,
