@@ -36,11 +36,12 @@ core = static_library(
     'core/ops/locate.cpp',
     'core/ops/operations.cpp',
     'core/ops/ordering.cpp',
+    'core/ops/prepared_batch.cpp',
     'core/plan/checks.cpp',
     'core/plan/planner.cpp',
     'core/plan/request.cpp',
     'core/plan/routes.cpp',
-    'core/plan/trace.cpp',
+    'core/plan/observer.cpp',
     'core/stream/address_index.cpp',
     'core/stream/busy_streams.cpp',
     'core/stream/deferred_error.cpp',
@@ -75,7 +76,8 @@ host = static_library(
 
 embed_ptx = files('cuda/kernels/embed_ptx.py')
 cuda_include = run_command(python, embed_ptx, 'include-dir', check: true).stdout().strip()
-cuda_headers = declare_dependency(compile_args: ['-isystem', cuda_include])
+nvtx_include = run_command(python, embed_ptx, 'nvtx-include-dir', check: true).stdout().strip()
+cuda_headers = declare_dependency(compile_args: ['-isystem' + cuda_include, '-isystem' + nvtx_include])
 ptx = custom_target(
   input: 'cuda/kernels/kernels.cu',
   output: 'kernel_ptx.cpp',
@@ -100,6 +102,7 @@ cuda = static_library(
     'cuda/driver/context.cpp',
     'cuda/driver/driver.cpp',
     'cuda/driver/driver_errors.cpp',
+    'cuda/driver/nvtx.cpp',
     'cuda/kernels/kernel_set.cpp',
     'cuda/resources/allocator.cpp',
     'cuda/resources/arena.cpp',
@@ -140,6 +143,7 @@ native = python.extension_module(
     'python/binding/errors.cpp',
     'python/binding/gil.cpp',
     'python/binding/ref.cpp',
+    'python/c_api/batches.cpp',
     'python/c_api/completion.cpp',
     'python/c_api/files.cpp',
     'python/c_api/memory.cpp',
@@ -176,6 +180,7 @@ native = python.extension_module(
     'python/types/array_pickle.cpp',
     'python/types/array_type.cpp',
     'python/types/array_views.cpp',
+    'python/types/batch_type.cpp',
     'python/types/buffer_factories.cpp',
     'python/types/buffer_files.cpp',
     'python/types/buffer_pickle.cpp',
@@ -185,6 +190,7 @@ native = python.extension_module(
     'python/types/cursor.cpp',
     'python/types/devices.cpp',
     'python/types/event_type.cpp',
+    'python/types/recorder_type.cpp',
     'python/types/sharing.cpp',
     'python/types/ssize_array_type.cpp',
     'python/types/stream_type.cpp',
@@ -207,6 +213,7 @@ python.install_sources(
   'devbuf/_handover.py',
   'devbuf/_model_demo.py',
   'devbuf/_native.pyi',
+  'devbuf/_profile.py',
   'devbuf/_records.py',
   'devbuf/_sharing.py',
   'devbuf/aio.py',

@@ -62,6 +62,8 @@ enum { DEVBUF_CHOOSE_BY_CACHE = 0, DEVBUF_DIRECT = 1, DEVBUF_THROUGH_CACHE = 2 }
 typedef struct devbuf_memory devbuf_memory;
 /* A stream on a GPU or on the cpu. Threads may share it. */
 typedef struct devbuf_stream devbuf_stream;
+/* Copies and fills that are checked and planned once. It never changes, so threads may share it. */
+typedef struct devbuf_batch devbuf_batch;
 
 /* Start it as DEVBUF_INFO_INIT; `size` then comes back as the bytes that were filled in. `shape`
  * and `strides` live as long as the devbuf_memory. */
@@ -255,6 +257,20 @@ struct devbuf_api {
   /* Waits for devbuf's queued writes to the file, and reports their failure, which release()
    * cannot. Unless `durable` is 0, it then has them reach the disk. Other memory needs nothing. */
   devbuf_status (*flush)(const devbuf_memory* memory, int durable, devbuf_error* error);
+
+  /* Prepares copy_batch() of `count` pairs, or unless `cast` is 0 copy_cast(), and `fills` fills.
+   * Each of `patterns` is devbuf_const_bytes() of host memory, which is read now. You own `*out`,
+   * which has holds of its own. It cannot hold a bare address: keep that while you use the batch.
+   */
+  devbuf_status (*batch_create)(const devbuf_piece* dsts, const devbuf_piece* srcs, ptrdiff_t count,
+                                int cast, const devbuf_piece* filled, const devbuf_piece* patterns,
+                                ptrdiff_t fills, devbuf_batch** out, devbuf_error* error);
+  /* Does it all, in no particular order, on the sources' present contents. It does not wait for
+   * their producers: describe() did that once. */
+  devbuf_status (*batch_run)(const devbuf_batch* batch, const devbuf_stream* stream,
+                             devbuf_error* error);
+  /* Null is fine. Queued runs go on. It never blocks. */
+  void (*batch_release)(devbuf_batch* batch);
 };
 
 /* devbuf_import() for an extension that can do with the table's first `size` bytes. */

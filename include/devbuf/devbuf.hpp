@@ -157,6 +157,14 @@ class memory : public detail::owner<devbuf_memory, &devbuf_api::release> {
 
 inline piece::piece(const v1::memory& whole) noexcept : devbuf_piece(devbuf_whole(whole.get())) {}
 
+// Owns a devbuf_batch. Threads may share it.
+class batch : public detail::owner<devbuf_batch, &devbuf_api::batch_release> {
+ public:
+  using owner::owner;
+
+  void run(const stream& on = {}) const { detail::call(api()->batch_run, get(), on.get()); }
+};
+
 // Borrows one item, a braced list or any contiguous container, for the length of a call.
 template <class T>
 class span {
@@ -287,6 +295,14 @@ class library {
     check_lengths(dst_index.size(), src_index.size());
     detail::call(api_->copy_blocks, dsts.data(), dst_index.data(), srcs.data(), src_index.data(),
                  dsts.size(), dst_index.size(), on.get());
+  }
+
+  batch prepare(pieces dsts, pieces srcs, pieces filled = {}, pieces patterns = {},
+                bool cast = false) const {
+    check_lengths(dsts.size(), srcs.size());
+    check_lengths(filled.size(), patterns.size());
+    return make<batch>(api_->batch_create, dsts.data(), srcs.data(), dsts.size(), cast ? 1 : 0,
+                       filled.data(), patterns.data(), filled.size());
   }
 
  private:

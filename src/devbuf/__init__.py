@@ -2,6 +2,7 @@
 
 from devbuf._native import (
     Array,
+    Batch,
     Buffer,
     CudaError,
     Device,
@@ -23,6 +24,7 @@ from devbuf._native import (
 
 __all__ = [
     "Array",
+    "Batch",
     "Buffer",
     "CudaError",
     "Device",
@@ -40,6 +42,7 @@ __all__ = [
     "fill",
     "gather",
     "get_include",
+    "profile",
     "scatter",
 ]
 
@@ -53,10 +56,13 @@ TYPE_CHECKING = False  # importing typing would take longer than all the rest
 if TYPE_CHECKING:
     from devbuf import aio as aio
     from devbuf import safetensors as safetensors
+    from devbuf._profile import profile
 else:
 
     def __getattr__(name: str) -> object:
-        # These import asyncio and json, so they are loaded on first use.
+        # These import asyncio, json and typing, so they are loaded on first use.
         if name in ("aio", "safetensors"):
             return getattr(__import__(f"devbuf.{name}"), name)
+        if name == "profile":
+            return __import__("devbuf._profile")._profile.profile
         raise AttributeError(f"module 'devbuf' has no attribute {name!r}")

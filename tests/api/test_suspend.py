@@ -78,6 +78,7 @@ USES = {
     "blocks": lambda it, on: devbuf.copy_blocks(
         it.view("u1", (4, -1)), [0], np.ones((1, 1024), "u1"), [0]
     ),
+    "prepared": lambda it, on: devbuf.Batch([Buffer(8, it.device)], [it[:8]]).run(stream=on),
     "aio": lambda it, on: asyncio.run(write_to(it)),
     "tobytes": lambda it, on: it.tobytes(),
     "pickle": lambda it, on: pickle.dumps(it, 5),

@@ -110,10 +110,13 @@ CALL(copy_cast, 29, piece, piece, ptrdiff_t, stream);
 CALL(gather_cast, 30, piece, piece, ptrdiff_t, stream, ptrdiff_t*);
 CALL(open_file, 31, const char*, int, int32_t, ptrdiff_t, int32_t, devbuf_memory**);
 CALL(flush, 32, memory, int);
+CALL(batch_create, 33, piece, piece, ptrdiff_t, int, piece, piece, ptrdiff_t, devbuf_batch**);
+CALL(batch_run, 34, const devbuf_batch*, stream);
+ENTRY(batch_release, 35, void, devbuf_batch*);
 
 /* These alone move up, when something is appended and pinned above. A struct that grows must still
  * be accepted at its earlier sizes. */
 NUMBER(sizeof(devbuf_error), 512);
 NUMBER(sizeof(devbuf_info), 96);
 NUMBER(sizeof(devbuf_piece), 32);
-NUMBER(sizeof(devbuf_api), 16 + 8 * 33);
+NUMBER(sizeof(devbuf_api), 16 + 8 * 36);

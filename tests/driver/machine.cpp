@@ -110,6 +110,18 @@ CUresult api(const char* name, int rules, const std::function<void()>& body) {
   }
 }
 
+CUresult api_on(CUstream stream, const char* name, const std::function<void()>& body) {
+  static const bool lends = setting("VERSION", 13000) >= 13000;
+  std::unique_lock guard(the_machine().mutex, std::defer_lock);
+  if (lends && !current_context() && the_machine().process == getpid()) guard.lock();
+  const bool borrows = guard && the_machine().streams.contains(stream);
+  if (borrows) context_stack.push_back(stream->queue->context);
+  guard = {};
+  const CUresult result = api(name, needs_context, body);
+  if (borrows) context_stack.pop_back();
+  return result;
+}
+
 }  // namespace test_driver
 
 using namespace test_driver;

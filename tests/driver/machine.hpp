@@ -194,6 +194,10 @@ CUresult injected_result(const char* name);
 // Every entry point runs its body through this, under the machine's lock.
 CUresult api(const char* name, int rules, const std::function<void()>& body);
 
+// The same for a copy, a memset or an event's record. From CUDA 13.0 a created stream lends its own
+// context to a thread that has none.
+CUresult api_on(CUstream stream, const char* name, const std::function<void()>& body);
+
 // memory.cpp
 const allocation* find_allocation(CUdeviceptr at);
 std::size_t bytes_in_use(int device, bool on_host);

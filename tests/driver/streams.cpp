@@ -124,7 +124,7 @@ CUresult cuEventCreate(CUevent* event, unsigned flags) {
 }
 
 CUresult cuEventRecord(CUevent event, CUstream stream) {
-  return api(__func__, needs_context, [&] {
+  return api_on(stream, __func__, [&] {
     const auto on = queue_in_context(stream);
     if (whole_context(event->context) != whole_context(on->context))
       reject(CUDA_ERROR_INVALID_HANDLE, "an event of another context");

@@ -90,7 +90,7 @@ CUresult test_driver::copy_batch_12080(const CUdeviceptr* dsts, const CUdevicept
 extern "C" {
 
 CUresult cuMemcpyAsync(CUdeviceptr dst, CUdeviceptr src, std::size_t size, CUstream stream) {
-  return api(__func__, needs_context, [&] { copy(dst, src, size, stream); });
+  return api_on(stream, __func__, [&] { copy(dst, src, size, stream); });
 }
 
 CUresult cuMemcpyPeerAsync(CUdeviceptr dst, CUcontext dst_context, CUdeviceptr src,
@@ -128,16 +128,16 @@ CUresult cuMemcpy2DAsync(const CUDA_MEMCPY2D* shape, CUstream stream) {
 }
 
 CUresult cuMemsetD8Async(CUdeviceptr dst, unsigned char value, std::size_t count, CUstream stream) {
-  return api(__func__, needs_context, [&] { set(dst, 0, value, count, 1, stream); });
+  return api_on(stream, __func__, [&] { set(dst, 0, value, count, 1, stream); });
 }
 
 CUresult cuMemsetD16Async(CUdeviceptr dst, unsigned short value, std::size_t count,
                           CUstream stream) {
-  return api(__func__, needs_context, [&] { set(dst, 0, value, count, 1, stream); });
+  return api_on(stream, __func__, [&] { set(dst, 0, value, count, 1, stream); });
 }
 
 CUresult cuMemsetD32Async(CUdeviceptr dst, unsigned value, std::size_t count, CUstream stream) {
-  return api(__func__, needs_context, [&] { set(dst, 0, value, count, 1, stream); });
+  return api_on(stream, __func__, [&] { set(dst, 0, value, count, 1, stream); });
 }
 
 CUresult cuMemsetD2D8Async(CUdeviceptr dst, std::size_t pitch, unsigned char value,

@@ -47,6 +47,20 @@ def test_kv_blocks_come_back_in_other_slots(device, tmp_path, on_disk):
     assert cache.tobytes() == before[:, [0, 1, 2, 3, 4, 5, 5, 1]].tobytes()
 
 
+def test_step_inputs_arrive_and_the_rest_is_reset(device, monkeypatch):
+    monkeypatch.setenv("DEVBUF_DEVICE", str(device))
+    step = runpy.run_path(str(ROOT / "docs/examples/step_inputs.py"))["StepInputs"](8, 2, 3)
+    stream = devbuf.Stream()
+    for number in range(2):
+        for name, it in step.host.items():
+            it[...] = len(name) + number
+        devbuf.fill(step.gpu["sampled"], 5)
+        step.send(stream)
+        for name, it in step.host.items():
+            assert step.gpu[name].obj.tobytes() == it.tobytes()
+        assert step.gpu["sampled"].obj.tobytes() == b"\xff" * 8 and len(step.batch) == 24
+
+
 def test_kv_cache_with_keys_and_values_apart(device):
     before = np.frombuffer(noise(3 * 2 * 8 * KIB), "u2").reshape(3, 2, 8, 4, -1)
     cache = typed(before, device)

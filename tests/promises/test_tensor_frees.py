@@ -33,6 +33,7 @@ USES = {
     "gather": lambda out, it, s: devbuf.gather(out, [it], stream=s),
     "scatter": lambda out, it, s: devbuf.scatter([out[:9], out[9:]], it, stream=s),
     "batch": lambda out, it, s: devbuf.copy_batch([out], [it], stream=s),
+    "prepared": lambda out, it, s: devbuf.Batch([out], [it]).run(stream=s),
     "blocks": lambda out, it, s: devbuf.copy_blocks(out, range(64), it, range(64), stream=s),
 }
 

@@ -20,6 +20,7 @@ FAILED_RELEASE = re.compile(r"devbuf: while [a-z ]+: cu\w+ failed with CUDA_ERRO
 PARTS = {
     "single": "fill|upload|download|tobytes|copy(?!_b)",
     "batches": "gather|scatter|copy_b|capture",
+    "prepared": "prepare",
     "memory": "allocate|pin|other_gpu|describe|refuse",
     "protocols": "from_|export",
     "order": "order_by|timing|write|read|behind_a_job|await",

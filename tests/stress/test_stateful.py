@@ -110,6 +110,7 @@ class Program(RuleBasedStateMachine):
         super().__init__()
         self.devices, self.handles, self.mappings, self.serial = devices, [], mappings, 0
         streams = [devbuf.Stream(device) for device in (devices[0], *devices, devices[-1])]
+        self.batches = []
         self.foreign = ForeignStream() if devices[0].is_cuda else None
         if self.foreign:
             assert streams[1].handle
@@ -272,6 +273,37 @@ class Program(RuleBasedStateMachine):
         for dst, src in zip(dsts, srcs):
             dst.model[:] = src.model
 
+    @rule(to=choices, source=choices, count=st.sampled_from([1, 3, 40]), lane=choices)
+    def prepare(self, to, source, count, lane):
+        """The last of the destination's parts is filled."""
+        dst = self.pick(to)
+        src = self.pick(source, lambda it: it.shadow is not dst.shadow)
+        size = min(len(dst), len(src)) // (count + 1)
+        dsts, srcs = (
+            [it[i * size : (i + 1) * size] for i in range(count + 1)] for it in (dst, src)
+        )
+        value, srcs = int(self.fresh_bytes(1)[0]), srcs[:0:-1]
+        operands = ([it.operand for it in side] for side in (dsts[:-1], srcs))
+        batch = devbuf.Batch(*operands, fills=[(dsts[-1].operand, value)])
+        # The model keeps no operand, so only the Batch keeps the memory.
+        dsts, srcs = (
+            [dataclasses.replace(it, operand=None) for it in side] for side in (dsts, srcs)
+        )
+        self.batches.append((batch, dsts, srcs, value))
+        self.run_batch(-1, False, lane)
+
+    @rule(which=choices, closing=st.booleans(), lane=choices)
+    def run_batch(self, which, closing, lane):
+        if not self.batches:
+            return
+        batch, dsts, srcs, value = self.batches[which % len(self.batches)]
+        batch.run(stream=self.order(lane, dsts, srcs))
+        for dst, src in zip(dsts, srcs):
+            dst.model[:] = src.model
+        dsts[-1].model[:] = value
+        if closing:
+            self.batches.pop(which % len(self.batches))[0].close()
+
     @rule(to=choices, source=choices, order=st.permutations(range(4)), lane=choices)
     def copy_blocks(self, to, source, order, lane):
         dst, src = self.pick_buffer(to), self.pick_buffer(source + 1)
@@ -352,6 +384,7 @@ class Program(RuleBasedStateMachine):
             while self.handles:
                 self.check(self.handles.pop())
         finally:
+            self.batches.clear()
             for lane in self.lanes:
                 lane.synchronize()
             if self.foreign:

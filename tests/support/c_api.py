@@ -107,6 +107,9 @@ WITHOUT_GIL = {
     "gather_cast": "i ppnppp",
     "open_file": "i piinipp",
     "flush": "i pip",
+    "batch_create": "i ppnippnpp",
+    "batch_run": "i ppp",
+    "batch_release": "v p",
 }
 
 

@@ -441,6 +441,27 @@ def behind_a_job(on):
     return lambda: on.run(start), dst
 
 
+def batch_for(on, dst, kind):
+    """Many short copies, a short fill and a strided one."""
+    pieces = slices(on.buffer(DATA, kind), 32)[4:]
+    fills = [(dst[:64], DATA[:64]), (dst[64:128].view("u1", (2, 32))[::-1], DATA[:32])]
+    on.expected = DATA[:64] + DATA[:32] * 2 + b"".join(slices(DATA, 32)[4:][::-1])
+    dsts = slices(dst, 32)[4:]
+    return lambda: devbuf.Batch(dsts, pieces[::-1], fills=fills)
+
+
+@operation("pinned", "host")
+def prepare(on, kind):
+    make = batch_for(on, dst := on.buffer(), kind)
+    return lambda: make().run(stream=on.stream), dst
+
+
+@operation("device", "host")
+def prepared(on, kind):
+    batch = batch_for(on, dst := on.buffer(), kind)()
+    return lambda: [batch.run(stream=on.stream) for _ in range(2)], dst
+
+
 @operation("device", "pinned")
 def share(on, kind):
     """The descriptor outlives the first mapping, so the memory is mapped anew."""

@@ -32,13 +32,16 @@ class free_list : immovable {
   // Gives a spare object as it was left, or else makes one as T(*this, args...).
   template <class... Args>
   intrusive_ptr<T> take(Args&&... args) {
-    std::unique_lock guard(lock_);
-    T* const item = head_;
-    if (item) head_ = item->next_free_;
-    guard.unlock();
-    if (!item) return intrusive_ptr<T>::make(*this, std::forward<Args>(args)...);
-    item->revive();
-    return intrusive_ptr<T>::adopt(item);
+    intrusive_ptr<T> item = take_spare();
+    return item ? std::move(item) : intrusive_ptr<T>::make(*this, std::forward<Args>(args)...);
+  }
+
+  // Null if there is none.
+  intrusive_ptr<T> take_spare() noexcept {
+    const std::scoped_lock guard(lock_);
+    if (!head_) return {};
+    head_->revive();
+    return intrusive_ptr<T>::adopt(std::exchange(head_, head_->next_free_));
   }
 
   void put(T* item) noexcept {

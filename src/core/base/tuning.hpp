@@ -162,6 +162,10 @@ inline constexpr std::size_t host_box = 32 * kib;
   /* With this many callbacks pending on a stream, the next aio transfers become jobs. The */      \
   /* driver would block the caller at 56. */                                                       \
   X(loop_backlog_max, 8)                                                                           \
+  /* A Batch does a fill of up to this size as a copy, which can share a launch. */                \
+  X(fill_as_copy_max, 256 * kib)                                                                   \
+  /* Up to this many bytes, its copies within the GPU share the launch of those over the bus. */   \
+  X(joined_launch_max, 512 * kib)                                                                  \
   /* A call with this many operands gives them to the stream as one hold. */                       \
   X(batch_hold_min, 128)                                                                           \
   /* A stream checks its fences after this many holds. That spreads the cost of the queries, and   \

@@ -78,6 +78,7 @@ void suspendable::copy_saved(role host_side, const allocation& saved, cancel_tok
   view own;
   own.set_allocated(bytes().low, size_, kind(), home_.ordinal);
   request work(saving ? "suspend" : "resume", request::form::pairs);
+  const observed_call observed(work.name);
   work.add(host_side, on_host, saved.keep.get());
   work.add(saving ? role::source : role::destination, own, this);
   (saving ? work.writes_pageable : work.reads_pageable) = true;
@@ -130,10 +131,13 @@ void resident_scope::enter(request& work) {
   work.for_each_region([&](const region& part) { enter_under_lock(part.span); });
 }
 
-void resident_scope::enter(extent first, extent second) {
+void resident_scope::enter(const view& first, const view& second) {
+  enter(std::array{first.span(), second.span()});
+}
+
+void resident_scope::enter(std::span<const extent> all) {
   const std::scoped_lock guard(registry_lock);
-  enter_under_lock(first);
-  enter_under_lock(second);
+  for (const extent bytes : all) enter_under_lock(bytes);
 }
 
 void resident_scope::enter_under_lock(extent bytes) {

@@ -3,6 +3,7 @@
 
 #include <memory>
 #include <optional>
+#include <span>
 
 #include "core/memory/range_registry.hpp"
 #include "core/stream/mapping.hpp"
@@ -76,7 +77,11 @@ class resident_scope : immovable {
   }
   [[gnu::always_inline]] resident_scope(const view& first, const view& second) {
     if (suspendable::any()) [[unlikely]]
-      enter(first.span(), second.span());
+      enter(first, second);
+  }
+  [[gnu::always_inline]] explicit resident_scope(std::span<const extent> all) {
+    if (suspendable::any()) [[unlikely]]
+      enter(all);
   }
 
  private:
@@ -85,7 +90,8 @@ class resident_scope : immovable {
   };
 
   void enter(request& work);
-  void enter(extent first, extent second);
+  void enter(const view& first, const view& second);
+  void enter(std::span<const extent> all);
   void enter_under_lock(extent bytes);
 
   small_vector<std::unique_ptr<suspendable, leave>, 2> entered_;

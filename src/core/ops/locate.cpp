@@ -4,6 +4,7 @@
 
 #include "core/base/error.hpp"
 #include "core/memory/shared_memory.hpp"
+#include "core/plan/observer.hpp"
 
 namespace devbuf {
 namespace {
@@ -33,6 +34,7 @@ class locator {
 
   void locate(region& part, role side) {
     if (!last_.range.contains(part.span)) last_ = locate_or_refuse(gpus_, part.span, part.at.kind);
+    if (last_.partly_pinned) observation::blame(reason::partly_pinned);
     // A short bytes object has no hold, so it must be read during the call even if it is pinned.
     if (part.at.immutable && !part.keep && last_.at.kind != memory_kind::pageable) {
       part.at = {.maybe_pinned = true};

@@ -26,7 +26,7 @@ namespace {
 [[gnu::always_inline]] inline bool suits_inline(const view& array,
                                                 const stream_choice& choice) noexcept {
   return needs_no_ordering(array, choice) && array.nbytes - 1 < tuning.gil_bytes_max &&
-         array.c_contiguous && !tracing && !suspendable::is_suspended(array.span());
+         array.c_contiguous && !suspendable::is_suspended(array.span());
 }
 
 // Whether one driver call on that stream can read or write the whole array.
@@ -46,14 +46,23 @@ bool can_upload_directly(const view& dst, const view& src) {
   return found.kind == memory_kind::pageable && !found.maybe_pinned;
 }
 
-// Returns `attempt(stream)` if the caller named a GPU stream, and otherwise false.
+// Returns `attempt(stream)` if the caller named a GPU stream, and otherwise false. `src` is null
+// for a fill.
 template <class Attempt>
-[[gnu::always_inline]] inline bool try_direct(const view& dst, const view& src,
+[[gnu::always_inline]] inline bool try_direct(const view& dst, const view* src,
                                               const stream_choice& choice, Attempt attempt) {
-  if (dst.nbytes == 0 || tracing) return false;
-  const resident_scope resident(dst, src);
-  if (choice.known) return choice.known->home.ordinal != cpu_ordinal && attempt(*choice.known);
-  return choice.handle && on_gpu(dst.kind) && attempt(*choice.resolve(dst.ordinal));
+  if (dst.nbytes == 0) return false;
+  intrusive_ptr<stream> looked_up;
+  stream* on = choice.known;
+  if (!on) {
+    if (!choice.handle || !on_gpu(dst.kind)) return false;
+    looked_up = choice.resolve(dst.ordinal);
+    on = looked_up.get();
+  }
+  const resident_scope resident(dst, src ? *src : dst);
+  if (on->home.ordinal == cpu_ordinal || !attempt(*on)) return false;
+  observation::note(on->home.ordinal, src ? route::memcpy : route::memset, dst, src);
+  return true;
 }
 
 // It is kept out of line so that the direct path does not set up a request's large stack frame.
@@ -71,12 +80,14 @@ template <class Attempt>
 bool try_fill_inline(const view& dst, const pattern& value, const stream_choice& choice) noexcept {
   if (!suits_inline(dst, choice)) return false;
   fill_bytes(dst.data, dst.nbytes, value);
+  observation::note(cpu_ordinal, route::host, dst, nullptr);
   return true;
 }
 
 bool try_copy_inline(const view& dst, const view& src, const stream_choice& choice) noexcept {
   if (!suits_inline(dst, choice) || !suits_inline(src, choice)) return false;
   std::memmove(host_pointer(dst.data), host_pointer(src.data), dst.nbytes);
+  observation::note(cpu_ordinal, route::host, dst, &src);
   return true;
 }
 
@@ -84,7 +95,7 @@ void perform_fill(operand& dst, const pattern& value, const stream_choice& choic
                   cancel_token& stop) {
   const view& to = *dst.array;
   const bool done =
-      value.is_word_for(to.data, to.nbytes) && try_direct(to, to, choice, [&](stream& on) {
+      value.is_word_for(to.data, to.nbytes) && try_direct(to, nullptr, choice, [&](stream& on) {
         return within_reach(to, on) &&
                on.try_direct_call({to.data, to.nbytes, to.kind, 0, &value}, dst, nullptr);
       });
@@ -94,7 +105,7 @@ void perform_fill(operand& dst, const pattern& value, const stream_choice& choic
 void perform_copy(operand& dst, operand& src, const stream_choice& choice, cancel_token& stop) {
   const view& to = *dst.array;
   const view& from = *src.array;
-  const bool done = try_direct(to, from, choice, [&](stream& on) {
+  const bool done = try_direct(to, &from, choice, [&](stream& on) {
     if (!within_reach(to, on)) return false;
     const direct_call call{to.data, to.nbytes, to.kind, from.data, nullptr};
     if (!within_reach(from, on)) {

@@ -4,19 +4,19 @@
 #include <cstddef>
 
 #include "core/base/waiting.hpp"
-#include "core/plan/trace.hpp"
+#include "core/plan/observer.hpp"
 
 namespace devbuf {
 
 struct execution {
   cancel_token& stop;
-  tally* routes = nullptr;  // null unless DEVBUF_TRACE is set
-  bool captured = false;    // the work goes into a CUDA graph
-  bool warm = false;        // see request::warm
+  observation* seen = nullptr;  // null unless calls are being watched
+  bool captured = false;        // the work goes into a CUDA graph
+  bool warm = false;            // see request::warm
 
   void count(route taken, std::size_t bytes) const noexcept {
-    if (routes) [[unlikely]]
-      routes->count(taken, bytes);
+    if (seen) [[unlikely]]
+      seen->count(taken, bytes);
   }
 };
 

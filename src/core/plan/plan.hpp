@@ -127,6 +127,12 @@ struct direct_call {
 struct plan {
   explicit plan(int device) noexcept : ordinal(device) {}
 
+  bool empty() const noexcept {
+    return local.empty() && bus.empty() && uploads.empty() && downloads.empty() &&
+           two_hops.empty() && host.empty() && host_moves.empty() && files.empty() && !fill.value &&
+           !first && elsewhere.empty() && crossings.empty();
+  }
+
   int ordinal;
   piece_list local;                     // within the GPU
   piece_list bus;                       // with a pinned side

@@ -44,7 +44,18 @@ class device_queue : public ref_counted {
 
   // The rest are called only on a GPU.
 
-  virtual void queue_direct_call(const direct_call& /*call*/) {}
+  // If `fenced`, it returns an event behind the call. That is null if none could be recorded.
+  virtual intrusive_ptr<event> queue_direct_call(const direct_call& /*call*/, bool /*fenced*/) {
+    return {};
+  }
+
+  // Takes out of the plan what can be worked out now, down to the launches and their tables, and
+  // queues nothing. Any queue of this GPU can replay the result.
+  virtual intrusive_ptr<ref_counted> record(tracked_queue& /*holder*/, plan& /*work*/,
+                                            cancel_token& /*stop*/) {
+    return {};
+  }
+  virtual void replay(const ref_counted& /*recording*/, const execution& /*how*/) {}
 
   virtual void prefetch(extent /*managed*/, int /*ordinal*/) {}
 

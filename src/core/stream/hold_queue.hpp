@@ -16,7 +16,7 @@
 namespace devbuf {
 
 // All the regions of a long batch as one hold, which saves moving them one by one.
-struct batch_hold final : ref_counted {
+struct batch_hold : ref_counted {
   std::array<region_list, 2> sides;
 };
 
@@ -64,6 +64,11 @@ class hold_queue : immovable {
     const bool covers = after && seen == holds_.end();
     if (covers) fences_.reserve_more(1);
     source([this](intrusive_ptr<ref_counted>&& keep, extent bytes) {
+      // A prepared batch that is run again takes over from its last hold, so that a search looks
+      // through it once however many runs are pending.
+      if (bytes.low > bytes.high && !holds_.empty()) {
+        if (hold& last = holds_[holds_.end() - 1]; last.keep.get() == keep.get()) last = {};
+      }
       holds_.push({std::move(keep), bytes});
     });
     if (covers && holds_.end() != seen) fences_.push({std::move(after), holds_.end()});

@@ -107,6 +107,7 @@ void job::run() noexcept {
 }
 
 void job::move_bytes() {
+  const observed_call observed(work_->name);
   intrusive_ptr<pooled_stream> borrowed;
   std::exception_ptr problem;
   try {

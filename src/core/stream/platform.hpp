@@ -13,6 +13,7 @@ struct pointer_info {
   extent range;                    // the allocation or registration around it; empty if pageable
   bool gpu_readonly = false;       // a GPU would fault on writing it
   intrusive_ptr<ref_counted> pin;  // the registration, if it is devbuf's own
+  bool partly_pinned = false;
 };
 
 // What concerns all the GPUs together. Any thread may call, without the GIL.

@@ -51,15 +51,32 @@ bool stream::try_direct_call(const direct_call& call, operand& dst, operand* src
   return true;
 }
 
+bool stream::try_prepared(prepared_plan& work, std::span<const stream_handle> producers,
+                          bool completing, cancel_token& stop) {
+  if (!jobs_.empty() || means_other_context()) [[unlikely]]
+    return false;
+  if (completing) refuse_wait_in_capture();
+  const bool captured = !completing && captured_now();
+  for (const stream_handle each : producers) {
+    if (!captured) order_after(each, home.ordinal, completing ? &stop : nullptr);
+  }
+  run_prepared(work, stop, captured);
+  if (completing) wait_for_holds(stop);
+  return true;
+}
+
+void stream::wait_for_holds(cancel_token& stop) {
+  const position upto = holds_.end();
+  if (const intrusive_ptr<event> point = fence_for(upto, stop)) wait_for(*point, upto, stop);
+}
+
 void stream::complete(request& work, cancel_token& stop) {
   refuse_wait_in_capture();
   order_after_producers(work, &stop);
   jobs_.wait_for_earlier(stop);
   const position before = holds_.end();
   run(work, stop);
-  const position upto = holds_.end();
-  if (upto == before) return;
-  if (const intrusive_ptr<event> point = fence_for(upto, stop)) wait_for(*point, upto, stop);
+  if (holds_.end() != before) wait_for_holds(stop);
 }
 
 stream::receipt stream::submit_async(request& work, intrusive_ptr<completion_handler> handler) {
@@ -132,6 +149,7 @@ void stream::order_after(stream_handle producer, int ordinal, cancel_token* on_h
 }
 
 void stream::follow(event& point, cancel_token* on_host) {
+  if (on_host && observation::current() && !point.done()) observation::blame(reason::producer);
   if (on_host) return point.synchronize(*on_host);
   // A cpu queue could wait only by blocking the caller, so a job waits in its place.
   home.ordinal == cpu_ordinal ? wait(point, never_cancel) : backend().wait_event(point);

@@ -33,6 +33,11 @@ class stream final : public tracked_queue {
   // nothing, if there are jobs to wait for or a capture is under way.
   bool try_direct_call(const direct_call& call, operand& dst, operand* src);
 
+  // The same for a prepared plan of this GPU, behind those streams of it. It also takes a capture.
+  // If `completing`, it waits until the work is over.
+  bool try_prepared(prepared_plan& work, std::span<const stream_handle> producers, bool completing,
+                    cancel_token& stop);
+
   // Runs a located request, and waits until it is over.
   void complete(request& work, cancel_token& stop);
 
@@ -91,6 +96,7 @@ class stream final : public tracked_queue {
     return job::enqueue({*this, jobs_, error_, anchor_}, how);
   }
   bool over_now();
+  void wait_for_holds(cancel_token& stop);
   void refuse_wait_in_capture();
   void order_after_producers(request& work, cancel_token* on_host);
   void follow(event& point, cancel_token* on_host);

@@ -1,7 +1,5 @@
 #include "core/stream/tracked_queue.hpp"
 
-#include <memory>
-
 #include "core/base/tuning.hpp"
 #include "core/plan/planner.hpp"
 #include "core/stream/file_transfer.hpp"
@@ -43,15 +41,16 @@ small_vector<intrusive_ptr<tracked_queue>, 16> tracked_queue::busy() {
   return queues;
 }
 
-// Takes at most `count` holds for work that is already queued. `source(add)` supplies them.
+// Takes at most `count` holds for work that is already queued. `source(add)` supplies them. `after`
+// is null, or else an event behind that work which was recorded once the holds had reached `seen`.
 template <class Source>
-[[gnu::always_inline]] inline void tracked_queue::add_holds(std::size_t count, Source source) {
-  const position seen = holds_.end();
+[[gnu::always_inline]] inline void tracked_queue::add_holds(std::size_t count, Source source,
+                                                            position seen,
+                                                            intrusive_ptr<event> after) {
   bool fenced = false;
   try {
-    fenced =
-        holds_.add(count, source,
-                   is_external() ? backend_->record_event(false) : intrusive_ptr<event>(), seen);
+    if (is_external() && !after) after = backend_->record_event(false);
+    fenced = holds_.add(count, source, std::move(after), seen);
   } catch (...) {
     // Nothing tracks the queued work, so wait for it. If that fails too, leak its memory.
     if (!backend_->synchronize()) {
@@ -59,15 +58,20 @@ template <class Source>
     }
     throw;
   }
-  if (!enlisted()) [[unlikely]]
-    busy_streams::enlist(*this);
+  if (!enlisted() || seen >= next_collection_.load(std::memory_order_relaxed) ||
+      (!fenced && is_external())) [[unlikely]]
+    collect_and_fence(seen, fenced);
+}
+
+// The rare half of add_holds().
+[[gnu::noinline]] void tracked_queue::collect_and_fence(position seen, bool fenced) {
+  if (!enlisted()) busy_streams::enlist(*this);
   const bool due = seen >= next_collection_.load(std::memory_order_relaxed);
-  if (due) [[unlikely]] {
+  if (due) {
     next_collection_.store(seen + tuning.holds_per_collection, std::memory_order_relaxed);
     holds_.collect();
   }
-  if (!fenced && (due || is_external())) [[unlikely]]
-    record_fence();
+  if (!fenced && (due || is_external())) record_fence();
 }
 
 // Pageable regions and files need no hold, since the call has finished with them.
@@ -117,8 +121,9 @@ void tracked_queue::run(request& work, cancel_token& stop, manner way) {
   plan pieces(home.ordinal);
   allocated_temporaries temporaries(stop);
   make_plan(work, pieces, temporaries);
-  const auto routes = tracing ? std::make_unique<tally>() : nullptr;
-  const execution how{stop, routes.get(), captured, work.warm};
+  const execution how{stop, observation::current(), captured, work.warm};
+  if (how.seen) [[unlikely]]
+    how.seen->runs_on(home.ordinal).add(work);
 
   if (captured) [[unlikely]] {
     check_capturable(pieces);
@@ -139,16 +144,38 @@ void tracked_queue::run(request& work, cancel_token& stop, manner way) {
     }
     if (queued) hold_operands(work, way != manner::for_job);
   }
-  if (routes) [[unlikely]]
-    routes->print(work.name, home.ordinal);
 }
 
 void tracked_queue::run_direct(const direct_call& call, operand& dst, operand* src) {
-  backend_->queue_direct_call(call);
-  add_holds(2, [&](auto add) {
+  const position seen = holds_.end();
+  const auto holds = [&](auto add) {
     add(std::move(dst.keep), {call.dst, call.dst + call.size});
     if (src) add(std::move(src->keep), {call.src, call.src + call.size});
-  });
+  };
+  add_holds(2, holds, seen, backend_->queue_direct_call(call, is_external()));
+}
+
+void tracked_queue::run_prepared(prepared_plan& work, cancel_token& stop, bool captured) {
+  const execution how{stop, observation::current(), captured};
+  if (how.seen) [[unlikely]]
+    how.seen->runs_on(home.ordinal).add(work.summary);
+  const auto queue = [&] {
+    if (work.recording) backend_->replay(*work.recording, how);
+    for (const plan& each : work.plans) backend_->execute(*this, each, how);
+  };
+  intrusive_ptr<ref_counted> held = intrusive_ptr<prepared_plan>::retain(&work);
+  if (captured) [[unlikely]] {
+    keep(std::move(held), true);
+    return queue();
+  }
+  const auto hold = [&] { add_holds(1, [&](auto add) { add(std::move(held), hold::of_batch); }); };
+  try {
+    queue();
+  } catch (...) {
+    hold();
+    throw;
+  }
+  hold();
 }
 
 void tracked_queue::keep(std::span<intrusive_ptr<ref_counted>> objects, bool captured) {

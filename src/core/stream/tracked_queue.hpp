@@ -10,6 +10,7 @@
 #include "core/stream/busy_streams.hpp"
 #include "core/stream/device_queue.hpp"
 #include "core/stream/hold_queue.hpp"
+#include "core/stream/prepared_plan.hpp"
 
 namespace devbuf {
 
@@ -92,6 +93,9 @@ class tracked_queue : public pending_work {
   // Queues one driver call and takes its operands' holds. `src` is null if it needs no hold.
   void run_direct(const direct_call& call, operand& dst, operand* src);
 
+  // Queues a prepared plan, and takes one hold on it.
+  void run_prepared(prepared_plan& work, cancel_token& stop, bool captured);
+
   // Records a fence behind every hold so far.
   void record_fence();
   void make_external();
@@ -115,7 +119,12 @@ class tracked_queue : public pending_work {
   bool execute_with_files(const request& work, plan& pieces, const execution& how, manner way);
   void hold_operands(request& work, bool movable);
   template <class Source>
-  void add_holds(std::size_t count, Source source);
+  void add_holds(std::size_t count, Source source) {
+    add_holds(count, source, holds_.end(), {});
+  }
+  template <class Source>
+  void add_holds(std::size_t count, Source source, position seen, intrusive_ptr<event> after);
+  void collect_and_fence(position seen, bool fenced);
 
   const intrusive_ptr<device_queue> backend_;
   std::atomic<bool> external_;

@@ -67,7 +67,9 @@ class gpu_queue final : public device_queue, private deferred_release {
   bool synchronize() noexcept override;
   bool execute(tracked_queue& holder, const plan& work, const execution& how) override;
   bool can_take_now(const tracked_queue& holder, request& work) override;
-  void queue_direct_call(const direct_call& call) override;
+  intrusive_ptr<event> queue_direct_call(const direct_call& call, bool fenced) override;
+  intrusive_ptr<ref_counted> record(tracked_queue& holder, plan& work, cancel_token& stop) override;
+  void replay(const ref_counted& recorded, const execution& how) override;
   void prefetch(extent managed, int ordinal) override;
   allocation try_lease_staging(tracked_queue& holder, std::size_t size) override {
     return arena_client(gpu_.staging, holder).try_lease_within_share(size);
@@ -174,10 +176,27 @@ bool gpu_queue::execute(tracked_queue& holder, const plan& work, const execution
   return execute_plan(target(holder, gpu_, how), work);
 }
 
-void gpu_queue::queue_direct_call(const direct_call& call) {
-  const context_scope scope(gpu_.ctx);
+intrusive_ptr<event> gpu_queue::queue_direct_call(const direct_call& call, bool fenced) {
+  // Only a spare event is used here, since making one needs the context.
+  intrusive_ptr<gpu_event> point = fenced ? gpu_.events.take_spare() : intrusive_ptr<gpu_event>();
+  const context_scope scope(gpu_.ctx, !is_default(handle()) && gpu_.ctx.pins_keep_address);
   call.value ? queue_memset(gpu_.ctx, raw_, call)
              : driver.copy(call.dst, call.src, call.size, raw_);
+  // The call is queued, so it must get its holds. The caller tries again, and deals with a failure.
+  if (point && driver.record_event.attempt(point->raw(), raw_) != CUDA_SUCCESS) return {};
+  return point;
+}
+
+intrusive_ptr<ref_counted> gpu_queue::record(tracked_queue& holder, plan& work,
+                                             cancel_token& stop) {
+  const execution how{stop};
+  target on(holder, gpu_, how);
+  return record_plan(on, work);
+}
+
+void gpu_queue::replay(const ref_counted& recorded, const execution& how) {
+  const context_scope scope(gpu_.ctx);
+  static_cast<const recording&>(recorded).replay(raw_, how);
 }
 
 void gpu_queue::prefetch(extent managed, int ordinal) {

@@ -46,6 +46,13 @@ class context_scope : immovable {
       refuse_after_fork();
     enter(wanted.handle);
   }
+  // For copies, memsets and events on a created stream, which knows its own context. From CUDA 13.0
+  // those need none to be current, which saves a push and a pop on a thread that has none.
+  [[gnu::always_inline]] context_scope(const context& wanted, bool created_stream) {
+    if (wanted.inherited()) [[unlikely]]
+      refuse_after_fork();
+    enter(wanted.handle, created_stream && driver.version >= 13000);
+  }
   explicit context_scope(CUcontext wanted) { enter(wanted); }
   [[gnu::always_inline]] ~context_scope() {
     CUcontext ours = nullptr;
@@ -53,10 +60,10 @@ class context_scope : immovable {
   }
 
  private:
-  [[gnu::always_inline]] void enter(CUcontext wanted) {
+  [[gnu::always_inline]] void enter(CUcontext wanted, bool none_will_do = false) {
     CUcontext current = nullptr;
     driver.current_context(&current);
-    if (current == wanted) return;
+    if (current == wanted || (!current && none_will_do)) return;
     driver.push_context(wanted);
     pushed_ = true;
   }

@@ -1,6 +1,7 @@
 """Build step: finds CUDA's headers, and compiles the kernels to PTX inside a C++ source file.
 
     embed_ptx.py include-dir
+    embed_ptx.py nvtx-include-dir
     embed_ptx.py compile KERNELS.cu SOURCE_ROOT OUTPUT.cpp
 
 NVIDIA's PyPI packages come first, since their NVRTC 12.0 writes PTX that a 525 driver accepts.
@@ -68,6 +69,9 @@ def compile_ptx(source: Path, source_root: Path) -> str:
 def main(command: str, *paths: str) -> None:
     if command == "include-dir":
         print(find("cuda_runtime", "include/cudaTypedefs.h").parent)
+        return
+    if command == "nvtx-include-dir":
+        print(find("nvtx", "include/nvtx3/nvToolsExt.h").parents[1])
         return
     source, source_root, output = map(Path, paths)
     output.write_text(

@@ -178,6 +178,7 @@ allocation arena_client::lease(std::size_t size, cancel_token& stop) {
   intrusive_ptr<event> reached;
   for (backoff waiting(stop);; waiting.pause()) {
     if (allocation found = try_lease(size); found.keep) return found;
+    observation::blame(reason::staging);
     if (!reached) reached = queue_.backend().record_event(false);
     ready_ = ready_ || reached->done();
   }

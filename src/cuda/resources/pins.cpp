@@ -92,7 +92,7 @@ pin_registry::overlap pin_registry::find_ours(extent bytes, pointer_info& found)
     found = {ours.at(), ours.bytes, ours.gpu_readonly, intrusive_ptr<ref_counted>::adopt(&ours)};
     return overlap::some;
   }
-  found.at.maybe_pinned = true;
+  found.at.maybe_pinned = found.partly_pinned = true;
   for (auto each = next; each != by_end_.end() && each->second->bytes.overlaps(bytes); ++each) {
     if (each->second->use_count() == 0) return overlap::leaving;
   }

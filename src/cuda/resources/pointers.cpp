@@ -73,7 +73,7 @@ pointer_info locate_device_memory(const attributes& found, extent bytes) {
 
 pointer_info locate_host_memory(const attributes& found, extent bytes) {
   const memory_location at{static_cast<std::int16_t>(found.ordinal), memory_kind::pinned};
-  const pointer_info staged{{.maybe_pinned = true}};
+  const pointer_info staged{.at = {.maybe_pinned = true}, .partly_pinned = true};
   if (found.context) {
     const extent range{found.start, found.start + found.size};
     return range.contains(bytes) ? pointer_info{at, range, found.access == read_only} : staged;

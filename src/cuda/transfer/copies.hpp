@@ -9,6 +9,10 @@ namespace devbuf::cuda {
 
 [[gnu::always_inline]] inline void queue_memcpy(const target& on, address dst, address src,
                                                 std::size_t size) {
+  if (on.into) [[unlikely]] {
+    return on.into->add(route::memcpy, size,
+                        [=](CUstream raw) { driver.copy(dst, src, size, raw); });
+  }
   driver.copy(dst, src, size, on.raw);
   on.how.count(route::memcpy, size);
 }

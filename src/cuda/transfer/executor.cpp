@@ -119,13 +119,62 @@ void check_needs_no_cpu(const plan& work) {
   }
 }
 
+bool could_use_kernels(const plan& work) noexcept {
+  const auto would = [](const piece_list& pieces, link over) {
+    return worth_a_kernel(pieces, over) || std::ranges::any_of(pieces.strided, [&](const auto& it) {
+             return !suits_pitched(it, over);
+           });
+  };
+  const fill_piece& fill = work.fill;
+  const bool odd_fill =
+      fill.value && fill.kind != memory_kind::pageable &&
+      !(fill.dst.contiguous() && fill.value->is_word_for(fill.dst.base, fill.dst.run));
+  return odd_fill || !work.two_hops.empty() || would(work.local, link::local) ||
+         would(work.bus, link::bus) || would(work.uploads, link::bus) ||
+         would(work.downloads, link::bus);
+}
+
+std::size_t flat_bytes(const piece_list& pieces) noexcept {
+  std::size_t bytes = 0;
+  for (const piece& part : pieces.flat) bytes += part.size;
+  return bytes;
+}
+
+// Leaves only the 2D copies in the list, since the driver may refuse one as it is queued.
+void record_pieces(const target& on, piece_list& pieces, link over) {
+  piece_list rest;
+  piece_list recorded{.flat = std::move(pieces.flat)};
+  for (strided_piece& part : pieces.strided) {
+    (suits_pitched(part, over) ? rest : recorded).strided.push_back(std::move(part));
+  }
+  if (!recorded.empty()) queue_reachable(on, recorded, over);
+  pieces = std::move(rest);
+}
+
 }  // namespace
+
+intrusive_ptr<recording> record_plan(target& on, plan& work) {
+  if (!on.gpu.kernels.usable()) return {};
+  auto made = intrusive_ptr<recording>::make();
+  on.into = made.get();
+  // A launch over the bus has few blocks, so it can take in the local copies only if they are
+  // short.
+  if (!work.bus.flat.empty() && flat_bytes(work.local) <= tuning.joined_launch_max) {
+    for (const piece& part : work.local.flat) work.bus.flat.push_back(part);
+    work.local.flat.clear();
+  }
+  record_pieces(on, work.local, link::local);
+  record_pieces(on, work.bus, work.bus_link);
+  return made;
+}
 
 // Downloads and host copies make this thread wait for the stream, so everything else is queued
 // first.
 bool execute_plan(const target& on, const plan& work) {
-  if (on.how.captured && !on.gpu.kernels.usable()) [[unlikely]]
-    check_needs_no_cpu(work);
+  if (!on.gpu.kernels.usable()) [[unlikely]] {
+    if (on.how.captured) check_needs_no_cpu(work);
+    if (on.how.seen && could_use_kernels(work)) observation::blame(reason::no_kernels);
+  }
   bool queued = work.first && execute_plan(on, *work.first);
   const auto queue = [&](const piece_list& pieces, link over) {
     if (pieces.empty()) return;

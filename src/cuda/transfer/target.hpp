@@ -3,6 +3,7 @@
 
 #include "core/stream/tracked_queue.hpp"
 #include "cuda/resources/gpu_resources.hpp"
+#include "cuda/transfer/recording.hpp"
 
 namespace devbuf::cuda {
 
@@ -40,6 +41,7 @@ class target : immovable {
   CUstream raw;
   gpu_resources& gpu;
   const execution& how;
+  recording* into = nullptr;  // if set, launches and plain copies go there instead of on `raw`
 
  private:
   context_scope scope_;

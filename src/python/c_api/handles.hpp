@@ -5,6 +5,7 @@
 
 #include <memory>
 
+#include "core/ops/prepared_batch.hpp"
 #include "core/stream/held_memory.hpp"
 #include "python/protocols/held_export.hpp"
 
@@ -18,6 +19,11 @@ struct devbuf_memory : devbuf::held_memory {
 struct devbuf_stream : devbuf::bound_stream {
   // The Python object that owns a wrapped handle.
   devbuf::intrusive_ptr<devbuf::ref_counted> foreign;
+};
+
+struct devbuf_batch {
+  devbuf::intrusive_ptr<devbuf::prepared_batch> prepared;
+  devbuf::intrusive_ptr<devbuf::stream> told;  // as in a devbuf_memory
 };
 
 namespace devbuf::python::c_api {

@@ -15,12 +15,12 @@ using form = request::form;
 
 void run(request& work, const piece_reader& reader, const devbuf_stream* on) {
   perform(work, choice_of(on), never_cancel);
-  reader.protect_tensors(on);
+  protect_tensors(reader.told(), on);
 }
 
 devbuf_status fill(const devbuf_piece* dst, const void* value, std::ptrdiff_t width,
                    const devbuf_stream* on, devbuf_error* out) noexcept {
-  return c_entry("fill", out, [&] {
+  return operation_entry("fill", out, [&] {
     piece_reader reader;
     operand target = reader.hold(role::destination, dst, "dst");
     pattern bytes;
@@ -28,19 +28,19 @@ devbuf_status fill(const devbuf_piece* dst, const void* value, std::ptrdiff_t wi
                  not_negative(width, "width"), bytes);
     fit_pattern(*target.array, bytes);
     perform_fill(target, bytes, choice_of(on), never_cancel);
-    reader.protect_tensors(on);
+    protect_tensors(reader.told(), on);
   });
 }
 
 devbuf_status copy(const devbuf_piece* dst, const devbuf_piece* src, const devbuf_stream* on,
                    devbuf_error* out) noexcept {
-  return c_entry("copy", out, [&] {
+  return operation_entry("copy", out, [&] {
     piece_reader reader;
     operand target = reader.hold(role::destination, dst, "dst");
     operand source = reader.hold(role::source, src, "src");
     check_pair(*target.array, *source.array);
     perform_copy(target, source, choice_of(on), never_cancel);
-    reader.protect_tensors(on);
+    protect_tensors(reader.told(), on);
   });
 }
 
@@ -56,7 +56,7 @@ devbuf_status move_series(const devbuf_piece* contiguous, const devbuf_piece* pi
   constexpr const char* name = Casting                 ? "gather_cast"
                                : Shape == form::gather ? "gather"
                                                        : "scatter";
-  return c_entry(name, out, [&] {
+  return operation_entry(name, out, [&] {
     request work(name, Shape);
     piece_reader reader;
     const piece_array listed = pieces_of_series<Shape>(pieces, count);
@@ -79,7 +79,7 @@ devbuf_status start_series(const devbuf_piece* contiguous, std::ptrdiff_t* posit
                            const devbuf_stream* on, devbuf_callback callback, void* context,
                            devbuf_error* out) noexcept {
   constexpr const char* name = Shape == form::gather ? "write" : "read";
-  return c_entry(name, out, [&] {
+  return operation_entry(name, out, [&] {
     const stream_choice& choice = required(on, "stream").choice;
     request work(name, Shape);
     piece_reader reader;
@@ -93,7 +93,7 @@ devbuf_status start_series(const devbuf_piece* contiguous, std::ptrdiff_t* posit
     const intrusive_ptr<stream> target = choice.resolve(locate(work, choice));
     const stream::receipt issued =
         taken == 0 ? target->notify_when_done(news) : target->submit_async(work, news);
-    if (!issued.queued) reader.protect_tensors(on);
+    if (!issued.queued) protect_tensors(reader.told(), on);
     *position += static_cast<std::ptrdiff_t>(taken);
     news->arm(target, issued);
   });
@@ -101,7 +101,7 @@ devbuf_status start_series(const devbuf_piece* contiguous, std::ptrdiff_t* posit
 
 devbuf_status copy_batch(const devbuf_piece* dsts, const devbuf_piece* srcs, std::ptrdiff_t count,
                          const devbuf_stream* on, devbuf_error* out) noexcept {
-  return c_entry("copy_batch", out, [&] {
+  return operation_entry("copy_batch", out, [&] {
     request work("copy_batch", form::pairs);
     piece_reader reader;
     const piece_array dst_pieces(dsts, count, "dsts");
@@ -112,7 +112,7 @@ devbuf_status copy_batch(const devbuf_piece* dsts, const devbuf_piece* srcs, std
 
 devbuf_status copy_cast(const devbuf_piece* dsts, const devbuf_piece* srcs, std::ptrdiff_t count,
                         const devbuf_stream* on, devbuf_error* out) noexcept {
-  return c_entry("copy_cast", out, [&] {
+  return operation_entry("copy_cast", out, [&] {
     request work("copy_cast", form::pairs);
     piece_reader reader;
     const piece_array dst_pieces(dsts, count, "dsts");
@@ -125,7 +125,7 @@ devbuf_status copy_blocks(const devbuf_piece* dsts, const std::ptrdiff_t* dst_in
                           const devbuf_piece* srcs, const std::ptrdiff_t* src_index,
                           std::ptrdiff_t layers, std::ptrdiff_t count, const devbuf_stream* on,
                           devbuf_error* out) noexcept {
-  return c_entry("copy_blocks", out, [&] {
+  return operation_entry("copy_blocks", out, [&] {
     request work("copy_blocks", form::blocks);
     check_piece_count(not_negative(count, "the count"));
     if (count != 0) {

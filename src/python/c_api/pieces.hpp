@@ -9,6 +9,13 @@ namespace devbuf::python::c_api {
 
 class piece_reader;
 
+// Call this once work on tensors is queued. It puts the streams that describe() named to PyTorch's
+// allocator behind that work. `told` is the stream that was given to describe(), or null.
+[[gnu::always_inline]] inline void protect_tensors(const stream* told, const devbuf_stream* on) {
+  if (told && on) [[unlikely]]
+    on->choice.resolve(told->home.ordinal)->lasting_streams(true, false);
+}
+
 // The caller's array of pieces. It is stepped through by the size that the first piece gives,
 // because a later header's pieces may be longer than ours.
 class piece_array {
@@ -61,12 +68,8 @@ class piece_reader {
 
   void check_unchanged(const request& /*work*/) const noexcept {}
 
-  // Call this once the work is queued. It puts the streams that describe() named to PyTorch's
-  // allocator behind that work.
-  [[gnu::always_inline]] void protect_tensors(const devbuf_stream* on) const {
-    if (told_ && on) [[unlikely]]
-      on->choice.resolve(told_->home.ordinal)->lasting_streams(true, false);
-  }
+  // The stream whose lasting streams were named for one of the pieces, or null.
+  stream* told() const noexcept { return told_; }
 
   static bool is_raw(const devbuf_piece& piece) noexcept { return piece.form < DEVBUF_WHOLE; }
 

@@ -4,6 +4,7 @@
 #include <devbuf/devbuf.h>
 
 #include "core/base/error.hpp"
+#include "core/plan/observer.hpp"
 
 namespace devbuf::python::c_api {
 
@@ -25,6 +26,14 @@ template <class Body>
   } catch (...) {
     return report_current(operation, out);
   }
+}
+
+// The same for an entry that moves bytes.
+template <class Body>
+[[gnu::always_inline]] inline devbuf_status operation_entry(const char* operation,
+                                                            devbuf_error* out, Body body) noexcept {
+  const observed_call observed(operation);
+  return c_entry(operation, out, body);
 }
 
 template <class T>

@@ -11,6 +11,7 @@ void add_c_api(PyObject* module, c_api::table& api) {
   c_api::add_streams(api);
   c_api::add_operations(api);
   c_api::add_files(api);
+  c_api::add_batches(api);
   const ref capsule =
       steal(PyCapsule_New(static_cast<devbuf_api*>(&api), "devbuf._native._C_API", nullptr));
   check(PyObject_SetAttrString(module, "_C_API", capsule.get()));

@@ -19,6 +19,7 @@ void add_objects(devbuf_api& api) noexcept;
 void add_memory(devbuf_api& api) noexcept;
 void add_streams(devbuf_api& api) noexcept;
 void add_operations(devbuf_api& api) noexcept;
+void add_batches(devbuf_api& api) noexcept;
 void add_files(devbuf_api& api) noexcept;
 
 }  // namespace c_api

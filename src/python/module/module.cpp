@@ -7,11 +7,13 @@
 #include "python/ops/operations.hpp"
 #include "python/protocols/importer.hpp"
 #include "python/types/arrays.hpp"
+#include "python/types/batch_type.hpp"
 #include "python/types/buffers.hpp"
 #include "python/types/completion_queue.hpp"
 #include "python/types/cursor.hpp"
 #include "python/types/devices.hpp"
 #include "python/types/event_type.hpp"
+#include "python/types/recorder_type.hpp"
 #include "python/types/sharing.hpp"
 #include "python/types/ssize_array_type.hpp"
 #include "python/types/stream_type.hpp"
@@ -50,10 +52,10 @@ void intern_words(state& self) {
 void populate(PyObject* module) {
   connect_back_ends();
   intern_words(state_of(module));
-  for (const auto add :
-       {add_exceptions, add_devices, add_stream_type, add_event_type, add_buffer_type,
-        add_array_type, add_ssize_array_type, add_operations, add_batches, add_checkpoint_helpers,
-        add_completion_queue_type, add_cursor_type, add_sharing}) {
+  for (const auto add : {add_exceptions, add_devices, add_stream_type, add_event_type,
+                         add_buffer_type, add_array_type, add_ssize_array_type, add_operations,
+                         add_batches, add_checkpoint_helpers, add_completion_queue_type,
+                         add_cursor_type, add_sharing, add_batch_type, add_recorder_type}) {
     add(module);
   }
   add_c_api(module, whole_state_of(module).c_table);

@@ -8,6 +8,7 @@
 #include "core/memory/suspendable.hpp"
 #include "core/stream/busy_streams.hpp"
 #include "cuda/device/platform.hpp"
+#include "cuda/driver/nvtx.hpp"
 #include "host/cpu.hpp"
 #include "host/file_opening.hpp"
 #include "host/linux_numa.hpp"
@@ -54,7 +55,7 @@ void connect_back_ends() {
   workers::prepare_thread = host::prepare_worker;
   back_ends.cpu();  // made now, so that no fork can catch it half made
 
-  tracing = switched_on("DEVBUF_TRACE", false);
+  observation::configure(switched_on("DEVBUF_TRACE", false), cuda::nvtx_ranges());
 }
 
 void install_process_hooks() {

@@ -32,6 +32,7 @@ template <request::form Form>
 std::size_t move_series(state& module, PyObject* whole, PyObject* piece_objects, bool casting,
                         PyObject* stream_argument) {
   constexpr bool gathering = Form == request::form::gather;
+  const observed_call observed(gathering ? "gather" : "scatter");
   const stream_choice choice = read_stream(module, stream_argument);
   const item_list pieces(module, piece_objects, gathering ? "srcs" : "dsts");
   request work(gathering ? "gather" : "scatter", Form);
@@ -58,6 +59,7 @@ std::size_t scatter(state& module, PyObject* dsts, PyObject* src, PyObject* stre
 
 void copy_batch(state& module, PyObject* dst_objects, PyObject* src_objects, PyObject* cast,
                 PyObject* stream_argument) {
+  const observed_call observed("copy_batch");
   const bool casting = cast != Py_None && is_true(cast);
   const stream_choice choice = read_stream(module, stream_argument);
   const item_list dsts(module, dst_objects, "dsts");
@@ -70,6 +72,7 @@ void copy_batch(state& module, PyObject* dst_objects, PyObject* src_objects, PyO
 
 void copy_blocks(state& module, PyObject* dst_objects, PyObject* dst_index, PyObject* src_objects,
                  PyObject* src_index, PyObject* stream_argument) {
+  const observed_call observed("copy_blocks");
   const stream_choice choice = read_stream(module, stream_argument);
   request work("copy_blocks", request::form::blocks);
   read_indices(module, dst_index, "dst_index", work.dst_index);

@@ -37,6 +37,7 @@ class progress_token final : public cancel_token {
 
 void copy_reporting(state& module, PyObject* dst_objects, PyObject* src_objects, PyObject* cast,
                     PyObject* progress) {
+  const observed_call observed("copy_batch");
   const stream_choice no_stream;
   const item_list dsts(module, dst_objects, "dsts");
   const item_list srcs(module, src_objects, "srcs");

@@ -14,6 +14,7 @@ class item_list : immovable {
   item_list(state& module, PyObject* iterable, const char* name);
 
   std::size_t size() const noexcept { return items_.size(); }
+  PyObject* operator[](std::size_t i) const noexcept { return items_[i].get(); }
   const char* name() const noexcept { return name_; }
 
   // Adds item i to the request, and returns its view. An error names the item.
@@ -39,9 +40,9 @@ class item_list : immovable {
   void check_unchanged(const operand_reader& reader) const {
     if (reader.ran_python()) compare_with_iterable();
   }
+  void compare_with_iterable() const;
 
  private:
-  void compare_with_iterable() const;
   void iterate();
 
   state& module_;

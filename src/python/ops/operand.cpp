@@ -15,21 +15,25 @@ bool is_operand(state& module, PyObject* object) {
       [&](word name) { return static_cast<bool>(optional_attribute(object, module[name])); });
 }
 
+std::optional<stream_handle> operand_reader::begin_use(memory_object& kept) {
+  const consumer user{&choice_, &heard_};
+  kept.locate_gpu();
+  ran_python_ = ran_foreign_code_ = true;
+  const auto producer = kept.ask_producer(user);
+  kept.holder();
+  if (kept.tensor && !kept.unheld && on_gpu(kept.array.kind))
+    tensors_.add(*kept.tensor, kept.array.ordinal, user, !borrowing_);
+  return producer;
+}
+
 operand operand_reader::read_foreign(role side, PyObject* object) {
   if (can_borrow(object)) return {&borrow_bytes(side, object)};
+  if (memory_object* const ours = as_memory(module_, object)) {
+    const auto producer = begin_use(*ours);
+    return {&ours->array, intrusive_ptr<ref_counted>::retain(ours->keep_for_work()), producer};
+  }
   ran_python_ = true;
   const consumer user{&choice_, &heard_};
-  if (memory_object* const ours = as_memory(module_, object)) {
-    ours->locate_gpu();
-    ran_foreign_code_ = true;
-    const auto producer = ours->ask_producer(user);
-    const intrusive_ptr<ref_counted>& keep = ours->holder();
-    if (ours->unheld) return {&ours->array, {}, producer};
-    operand described{&ours->array, keep, producer};
-    if (ours->tensor && on_gpu(ours->array.kind))
-      tensors_.add(*ours->tensor, ours->array.ordinal, user, !borrowing_);
-    return described;
-  }
   view& array = described_[static_cast<std::size_t>(side)];
   array.reset();
   imported got{array, user};
@@ -53,6 +57,7 @@ const view& operand_reader::add_foreign(request& work, role side, PyObject* obje
 }
 
 void read_into(memory_object& source, operand dst) {
+  const observed_call observed("copy");
   const stream_choice no_stream;
   operand_reader reader(*source.module, no_stream);
   operand src = reader.read(role::source, source.object());

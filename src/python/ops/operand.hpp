@@ -38,6 +38,10 @@ class operand_reader {
     return add_foreign(work, side, object);
   }
 
+  // What each use of a kept Buffer or Array needs unless it is plain: this checks its tensor, notes
+  // that for PyTorch's allocator, and gives its producer's stream.
+  std::optional<stream_handle> begin_use(memory_object& kept);
+
   // Call this if the request will outlive the call, so that even short bytes objects are held.
   void hold_everything() noexcept { borrowing_ = false; }
 

@@ -16,6 +16,7 @@ namespace {
 }  // namespace
 
 void fill(state& module, PyObject* dst, PyObject* value, PyObject* stream_argument) {
+  const observed_call observed("fill");
   const stream_choice choice = read_stream(module, stream_argument);
   operand_reader reader(module, choice);
   operand target = reader.read(role::destination, dst);
@@ -31,6 +32,7 @@ void fill(state& module, PyObject* dst, PyObject* value, PyObject* stream_argume
 
 void copy(state& module, PyObject* dst, PyObject* src, PyObject* cast_argument,
           PyObject* stream_argument) {
+  const observed_call observed("copy");
   const bool casting = cast_argument != Py_None && is_true(cast_argument);
   const stream_choice choice = read_stream(module, stream_argument);
   operand_reader reader(module, choice);

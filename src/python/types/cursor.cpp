@@ -87,6 +87,7 @@ void tell_or_cancel(cursor_object& self, operand_reader& reader, stream& on, boo
 
 ref start(cursor_object& self, completion_queue_object& completion_queue, PyObject* key,
           PyObject* piece_objects, bool exact, const char* name) {
+  const observed_call observed(name);
   const item_list pieces(*self.module, piece_objects, "pieces");
   request work(name, self.writing ? request::form::gather : request::form::scatter);
   operand_reader reader(*self.module, self.choice);

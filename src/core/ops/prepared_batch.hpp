@@ -1,0 +1,74 @@
+// Copies and fills that are checked once and run many times.
+#pragma once
+
+#include <deque>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "core/stream/prepared_plan.hpp"
+#include "core/stream/stream_choice.hpp"
+
+namespace devbuf {
+
+// Another library's stream, and the device of the operands that it may have work pending on.
+struct batch_producer {
+  stream_handle handle;
+  int ordinal;
+
+  friend bool operator==(const batch_producer&, const batch_producer&) = default;
+};
+
+// Python's Batch and C's devbuf_batch are each one of these. If one GPU can reach all its memory, a
+// run on that GPU replays a prepared plan. Any other run plans copies of its requests anew, since
+// what is pinned or cached, and so the route, can change between runs.
+//
+// One thread adds to it and prepares it. From then on it never changes, and any thread may run it.
+class prepared_batch final : public ref_counted {
+ public:
+  static constexpr const char* name = "Batch.run";
+
+  // Takes the checked pairs.
+  explicit prepared_batch(request copies);
+
+  // The destination and the value must have been checked. `keep` is as in request::add.
+  void add_fill(const view& dst, ref_counted* keep, const pattern& value);
+
+  // The rest need the GIL released.
+  void prepare(cancel_token& stop);
+  void run(const stream_choice& choice, std::span<const batch_producer> producers,
+           cancel_token& stop) const;
+
+  std::size_t size() const noexcept { return size_; }
+  std::size_t nbytes() const noexcept { return nbytes_; }
+
+ private:
+  struct short_fill {
+    region dst;
+    std::string value;
+  };
+
+  void turn_fills_into_copies(cancel_token& stop);
+  void prepare_plan(cancel_token& stop);
+  bool plan_still_holds() const;
+  void check_can_run(const stream_choice& on) const;
+  bool try_plan(const stream_choice& choice, std::span<const batch_producer> producers,
+                cancel_token& stop) const;
+  void run_requests(const stream_choice& choice, std::span<const batch_producer> producers,
+                    cancel_token& stop) const;
+
+  std::size_t size_ = 0;
+  std::size_t nbytes_ = 0;
+  std::vector<short_fill> short_fills_;  // until it is prepared
+  std::deque<request> requests_;         // the copies, and then each long or strided fill
+
+  intrusive_ptr<prepared_plan> plan_;
+  int ordinal_ = cpu_ordinal;  // of the first GPU among the operands
+  bool one_home_ = true;       // and all its pinned memory is that GPU's too
+  std::vector<extent> bytes_;  // of the operands, in order
+  std::vector<const ref_counted*> movable_;
+  // What only the driver knew to be within the GPU's reach, such as another library's pin.
+  std::vector<std::pair<extent, memory_kind>> borrowed_;
+};
+
+}  // namespace devbuf
