@@ -1,6 +1,7 @@
 """The real libraries: PyTorch anywhere, and CuPy, JAX, Numba and cuda.core on a GPU."""
 
 import concurrent.futures
+import contextlib
 import gc
 
 import numpy as np
@@ -96,6 +97,11 @@ def test_tensor_whose_bytes_are_not_its_values_is_refused(torch, where, operand)
     for tensor in (values.conj(), torch._neg_view(values), values.conj().imag):
         with pytest.raises(BufferError, match=r"conj|neg"):
             devbuf.gather(out, [operand(tensor)])
+    flipping = torch.nn.Parameter(torch.ones(4, device=where))
+    for negated in (False, True, False):
+        torch._C._set_neg(flipping, negated)
+        with pytest.raises(BufferError, match="neg") if negated else contextlib.nullcontext():
+            devbuf.Array(operand(flipping))
     for tensor in (torch.ones(4, device=where).to_sparse(), torch.ones(4, device="meta")):
         with pytest.raises((BufferError, RuntimeError, ValueError, TypeError)):
             devbuf.gather(out, [tensor])

@@ -10,6 +10,7 @@ import job_sharing
 import layouts
 import messages
 import pending
+import prepared
 import sweeps
 
 from devbuf._bench.cases import counts
@@ -36,6 +37,7 @@ JOBS = {
     "checkpoint": job_checkpoint.checkpoint,
     "server": job_server.serving,
     "sharing": job_sharing.sharing,
+    "prepared": prepared.prepared,
 }
 SWEEPS = {
     "sweep-staging": sweeps.staging,

@@ -146,7 +146,8 @@ class importer {
       explain_tensor(module_, object_);
       throw;
     }
-    adopt_tensor(module_, module_.imports->storages, object_, hints_, out_);
+    adopt_tensor(module_, module_.imports->storages, module_.imports->negation, object_, hints_,
+                 out_);
   }
 
   state& module_;
@@ -172,7 +173,7 @@ bool try_plain_tensor(state& module, PyObject* tensor, const type_hints& hints, 
     out.clear();
     return false;
   }
-  adopt_tensor(module, module.imports->storages, tensor, hints, out);
+  adopt_tensor(module, module.imports->storages, module.imports->negation, tensor, hints, out);
   return true;
 }
 

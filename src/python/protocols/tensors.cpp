@@ -1,6 +1,7 @@
 #include "python/protocols/tensors.hpp"
 
 #include <algorithm>
+#include <bit>
 #include <span>
 
 #include "core/plan/checks.hpp"
@@ -31,8 +32,9 @@ const std::uintptr_t* words_at(address at) noexcept {
   return reinterpret_cast<const std::uintptr_t*>(at);
 }
 
-address implementation_of(PyObject* storage) {
-  return to_address(attribute(storage, "_cdata").get(), "a storage's _cdata");
+// Of a storage or a tensor.
+address implementation_of(PyObject* object) {
+  return to_address(attribute(object, "_cdata").get(), "_cdata");
 }
 
 std::optional<std::size_t> find_word(std::span<const std::uintptr_t> words, std::uintptr_t value) {
@@ -115,6 +117,47 @@ extent storage_layout::read(PyObject* storage, storage_watch& watch) {
   return watch.storage_now();
 }
 
+// Makes a tensor of our own, and looks for the one bit that follows its flag on and off. The search
+// goes upwards and stops there, so that it stays inside the object.
+void negation_flag::learn() {
+  constexpr std::size_t most_words = 32;
+  tried_ = true;
+  try {
+    const ref torch = loaded_module("torch");
+    if (!torch) return;
+    const ref native = attribute(torch.get(), "_C");
+    const ref type = attribute(torch.get(), "Tensor");
+    const ref probe = call(type.get());
+    const std::uintptr_t* const fields = words_at(implementation_of(probe.get()));
+    const std::size_t size = to_size(attribute(type.get(), "__basicsize__").get(), "a size");
+    const auto pointer = find_word(
+        {words_at(address_of(probe.get())), size / sizeof(std::uintptr_t)}, address_of(fields));
+    const auto word_with = [&](PyObject* flag, std::size_t i) {
+      call_method(native.get(), "_set_neg", probe.get(), flag);
+      return __atomic_load_n(fields + i, __ATOMIC_RELAXED);
+    };
+    for (std::size_t i = 0; pointer && i < most_words; ++i) {
+      const std::uintptr_t off = word_with(Py_False, i);
+      const std::uintptr_t bit = word_with(Py_True, i) ^ off;
+      if (bit == 0) continue;
+      if (!std::has_single_bit(bit) || (off & bit) != 0 || word_with(Py_False, i) != off) return;
+      pointer_word_ = *pointer;
+      word_ = i;
+      bit_ = bit;
+      return;
+    }
+  } catch (const python_error&) {
+    ignore_refusal();
+  }
+}
+
+std::optional<bool> negation_flag::read(PyObject* tensor) {
+  if (!tried_) [[unlikely]]
+    learn();
+  if (bit_ == 0) return {};
+  return (words_at(words_at(address_of(tensor))[pointer_word_])[word_] & bit_) != 0;
+}
+
 void plain_tensor_scope::enter() {
   const ref native = loaded_module("torch._C");
   const ref type =
@@ -135,8 +178,8 @@ void plain_tensor_scope::leave() noexcept {
   current.restore();
 }
 
-void adopt_tensor(state& module, storage_layout& layout, PyObject* tensor, const type_hints& hints,
-                  imported& out) {
+void adopt_tensor(state& module, storage_layout& layout, negation_flag& negation, PyObject* tensor,
+                  const type_hints& hints, imported& out) {
   if (!out.keep->object) out.keep->object = ref::borrow(tensor);
   if (!watch_storage(module, layout, tensor, hints, out.array.span(), *out.keep)) {
     explain_tensor(module, tensor);
@@ -152,7 +195,9 @@ void adopt_tensor(state& module, storage_layout& layout, PyObject* tensor, const
     fail(failure::buffer,
          "the tensor is lazily conjugated, so its bytes are not its values; call resolve_conj()");
   }
-  if (flagged(word::is_neg, hints.is_neg)) {
+  const auto negated =
+      hints.is_neg && hints.is_plain_tensor() ? negation.read(tensor) : std::nullopt;
+  if (negated ? *negated : flagged(word::is_neg, hints.is_neg)) {
     fail(failure::buffer,
          "the tensor is lazily negated, so its bytes are not its values; call resolve_neg()");
   }

@@ -25,6 +25,22 @@ class storage_layout {
   std::size_t size_word_ = 0;
 };
 
+// Where a tensor records that it is lazily negated. Its is_neg() releases the GIL, and so takes a
+// quarter of the time of reading a tensor. This too is found by experiment, and the GIL guards it.
+class negation_flag {
+ public:
+  // Empty if the method must be asked. The tensor's is_neg must be PyTorch's own.
+  std::optional<bool> read(PyObject* tensor);
+
+ private:
+  void learn();
+
+  bool tried_ = false;
+  std::size_t pointer_word_ = 0;  // of the Python object, which points to the C++ one
+  std::size_t word_ = 0;          // of the C++ object
+  std::uintptr_t bit_ = 0;        // 0 unless it was found
+};
+
 // While it lives, a tensor subclass's __torch_function__ is not called on this thread.
 class plain_tensor_scope : immovable {
  public:
@@ -46,8 +62,8 @@ class plain_tensor_scope : immovable {
 
 // Finishes an import that a protocol has begun: holds and watches the storage, and refuses a tensor
 // whose bytes are absent or are not its values.
-void adopt_tensor(state& module, storage_layout& layout, PyObject* tensor, const type_hints& hints,
-                  imported& out);
+void adopt_tensor(state& module, storage_layout& layout, negation_flag& negation, PyObject* tensor,
+                  const type_hints& hints, imported& out);
 
 // For Buffer.from_address: does the same if the bytes lie in the tensor's storage.
 void adopt_owner(state& module, storage_layout& layout, const type_hints& hints, extent bytes,
