@@ -103,9 +103,11 @@ def test_a_wait_for_a_producer_is_blamed(gpu, foreign):
     src, dst = zeros(8, gpu), zeros(8, gpu)
     theirs = CudaArray(src, **{**src.__cuda_array_interface__, "stream": foreign.handle})
     with Gate(foreign) as gate:
-        assert only_record(lambda: dst.copy_from(theirs, stream=devbuf.Stream(gpu))).reason == ""
         gate.open_soon()
         assert only_record(lambda: dst.copy_from(theirs)).reason == "waited for a producer"
+    stream = devbuf.Stream(gpu)
+    with Gate(foreign):
+        assert only_record(lambda: dst.copy_from(theirs, stream=stream)).reason == ""
 
 
 def test_a_wait_for_staging_is_blamed(gpu):

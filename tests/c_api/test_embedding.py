@@ -93,7 +93,7 @@ def test_c99_consumer_of_two_translation_units(tmp_path, header):
 @pytest.mark.parametrize(
     ("pattern", "replacement", "major", "longer", "remedy"),
     [
-        (r"error\);\n};", "error);\nvoid* later;\n};", 1, 8, "upgrade devbuf"),
+        (r"\);\n};", ");\nvoid* later;\n};", 1, 8, "upgrade devbuf"),
         ("ABI_MAJOR 1", "ABI_MAJOR 2", 2, 0, "upgrade devbuf"),
         ("ABI_MAJOR 1", "ABI_MAJOR 0", 0, 0, "rebuild the extension"),
     ],

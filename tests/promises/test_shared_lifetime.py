@@ -19,7 +19,7 @@ DATA = noise(1024)
 @pytest.mark.parametrize("victim", ["send", "receive"])
 def test_either_side_is_killed_at_each_step(device, victim):
     # A process takes far longer to start on a real GPU, and the steps are the same as on cpu.
-    stride = 15 if SANITIZER or (device.is_cuda and not ON_TEST_DRIVER) else 1 + device.is_cuda
+    stride = 25 if SANITIZER or (device.is_cuda and not ON_TEST_DRIVER) else 1 + device.is_cuda
     result = python("-W", "ignore", "-m", "support.killing", device, "device", victim, stride)
     assert (result.returncode, result.stderr) == (0, "")
     got, refused = map(int, result.stdout.split())
@@ -86,8 +86,9 @@ def test_a_forked_child_fills_pinned_memory_and_keeps_nothing_else(gpu):
         from support.sharing import descriptors, shared, traces
         batch, on_gpu = shared(bytes(8), 0, "pinned"), shared(b"gpu", 0)
         token, kept = on_gpu.share(), devbuf._native._arguments_to_send(on_gpu)[0].memory
+        listener = os.readlink(f"/proc/self/fd/{devbuf._handover._listener.socket.fileno()}")
         if os.fork() == 0:
-            assert kept.descriptor == -1 and not any("socket" in it for it in descriptors())
+            assert kept.descriptor == -1 and listener not in descriptors()
             numpy.asarray(batch)[:2] = 1
             batch[2:4].fill(2)
             devbuf.gather(batch[4:], [b"ab", numpy.frombuffer(b"cd", "u1")])

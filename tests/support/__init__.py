@@ -92,5 +92,5 @@ def python(*arguments, **environment):
 def output_of(code, **environment):
     """What the code prints, in a process that must end cleanly."""
     result = python("-W", "ignore::DeprecationWarning", "-c", textwrap.dedent(code), **environment)
-    assert (result.returncode, result.stderr) == (0, "")
+    assert (result.returncode, result.stderr) == (0, ""), result.stderr
     return result.stdout.strip()

@@ -5,6 +5,7 @@ The receiver is a second process, which runs `serve`.
 
 import contextlib
 import ctypes
+import faulthandler
 import multiprocessing
 import sys
 
@@ -23,6 +24,7 @@ def serve(pipe):
     """Runs each statement that it is sent, with `it` as what came with that, and sends `answer`."""
     import torch.multiprocessing
 
+    faulthandler.enable()
     torch.ones(1, device="cuda").item()
     with contextlib.suppress(ImportError):
         import cuda.core
@@ -77,23 +79,26 @@ def opening(name, there, things, last):
     )
 
 
-def large_buffer(peers, there, size=8 * GIB):
+def large_buffers(peers, there):
     torch = peers.names["torch"]
-    things = {"devbuf": devbuf.Buffer(size, shareable=True)}
-    things["PyTorch"] = torch.empty(size, dtype=torch.uint8, device="cuda")
-    if "cuda.core" not in peers.absent:
-        from cuda.core import DeviceMemoryResource, DeviceMemoryResourceOptions
+    things = {"devbuf": devbuf.Buffer(8 * GIB, shareable=True)}
+    things["PyTorch"] = torch.empty(8 * GIB, dtype=torch.uint8, device="cuda")
+    yield opening("send and open 8 GiB", there, things, lambda it: it)
+    if "cuda.core" in peers.absent:
+        return
+    from cuda.core import DeviceMemoryResource, DeviceMemoryResourceOptions
 
+    for size in (4 * GIB, 8 * GIB):
         options = DeviceMemoryResourceOptions(ipc_enabled=True, max_size=size + GIB)
         pool = DeviceMemoryResource(peers.names["kd"], options)
+        things = {"devbuf": devbuf.Buffer(size, shareable=True)}
         things["cuda.core"] = pool.allocate(size, stream=peers.names["ks"])
         peers.idle()
-    yield opening("send and open 8 GiB", there, things, lambda it: it)
-    if "cuda.core" in things:
-        there("pool = it", pool)
-        del things["PyTorch"]
-        yield opening("the same, with cuda.core's pool open already", there, things, lambda it: it)
-    there("got = pool = None")
+        try:
+            there("got = it", things["cuda.core"])
+        except EOFError:
+            return print(f"cuda.core's receiver died on {size // GIB} GiB", file=sys.stderr)
+        yield opening(f"send and open {size // GIB} GiB", there, things, lambda it: it)
 
 
 def many_tensors(peers, there):
@@ -116,13 +121,20 @@ def many_tensors(peers, there):
     copies = "torch._foreach_copy_([own[name] for name in it], list(it.values()))"
     yield Case(
         "push 9 GiB in 6144 tensors",
-        {"there": there, "trainer": trainer, "weights": weights, "answer": there.pipe.recv},
+        {
+            **peers.names,
+            "there": there,
+            "trainer": trainer,
+            "weights": weights,
+            "answer": there.pipe.recv,
+        },
         {
             "devbuf": "there.start('server.receive(own)'); trainer.push(weights); answer()",
             "PyTorch": f"there('{copies}; torch.cuda.synchronize()', weights)",
         },
         clear=lambda: there("torch._foreach_zero_(list(own.values())); torch.cuda.synchronize()"),
         check=lambda: there("answer = all(torch.equal(own[it], expected[it]) for it in own)"),
+        before="torch.cuda.ipc_collect()",
         nbytes=nbytes,
         seconds=0,
     )
@@ -187,9 +199,6 @@ def sharing(peers):
     yield from pinning(peers)
     yield from sleeping()
     yield from many_tensors(peers, there)
-    try:
-        yield from large_buffer(peers, there)
-    except EOFError:
-        print("the receiver has failed", file=sys.stderr)
+    yield from large_buffers(peers, there)
     there.pipe.close()
     there.process.join()

@@ -19,7 +19,8 @@ def thousand_pieces(peers):
         made = pair_case(peers, 1000, 256, kinds, sides, burst=10, **options)
         names, made.name = made.names, made.name + ending
         names["batch"] = devbuf.Batch(names["dsts"], names["srcs"])
-        names["tensors"] = devbuf.Batch(names["t_dsts"], names["t_srcs"])
+        if "PyTorch" in sides:
+            names["tensors"] = devbuf.Batch(names["t_dsts"], names["t_srcs"])
         return made
 
     sides = {"devbuf Batch": "batch.run(stream=s)", "devbuf copy_batch": BATCH}

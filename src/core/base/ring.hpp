@@ -5,6 +5,7 @@
 #include <bit>
 #include <cstddef>
 #include <cstdint>
+#include <new>
 #include <utility>
 #include <vector>
 
@@ -19,19 +20,25 @@ class ring {
   std::uint64_t end() const noexcept { return end_; }
   std::size_t size() const noexcept { return end_ - first_; }
   bool empty() const noexcept { return first_ == end_; }
-  T& operator[](std::uint64_t position) noexcept { return slots_[position & mask_]; }
+  T& operator[](std::uint64_t position) noexcept { return slots_[position & (capacity_ - 1)]; }
+
+  bool has_room(std::size_t count) const noexcept { return size() + count <= capacity_; }
 
   // After this, `count` pushes cannot fail.
   void reserve_more(std::size_t count) {
-    if (size() + count > slots_.size()) [[unlikely]]
+    if (!has_room(count)) [[unlikely]]
       grow(size() + count);
   }
-  void push(T item) noexcept { (*this)[end_++] = std::move(item); }
+  // A free slot holds an empty T, which needs no destructor.
+  void push(T item) noexcept { new (&(*this)[end_++]) T(std::move(item)); }
   void pop() noexcept { (*this)[first_++] = T(); }
 
   // Gives back the memory that one huge burst left behind.
   void shrink() noexcept {
-    if (empty() && slots_.size() > kept_slots) slots_ = std::vector<T>();
+    if (empty() && slots_.size() > kept_slots) {
+      slots_ = std::vector<T>();
+      capacity_ = 0;
+    }
   }
 
  private:
@@ -43,11 +50,11 @@ class ring {
     const std::size_t mask = larger.size() - 1;
     for (std::uint64_t i = first_; i != end_; ++i) larger[i & mask] = std::move((*this)[i]);
     slots_ = std::move(larger);
-    mask_ = mask;
+    capacity_ = slots_.size();
   }
 
   std::vector<T> slots_;
-  std::size_t mask_ = 0;
+  std::size_t capacity_ = 0;
   std::uint64_t first_ = 0;
   std::uint64_t end_ = 0;
 };

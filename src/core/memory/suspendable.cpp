@@ -126,27 +126,28 @@ void resident_scope::leave::operator()(suspendable* memory) const noexcept {
   memory->release();
 }
 
-void resident_scope::enter(request& work) {
+[[gnu::noinline]] void resident_scope::enter(request& work) {
   const std::scoped_lock guard(registry_lock);
   work.for_each_region([&](const region& part) { enter_under_lock(part.span); });
 }
 
-void resident_scope::enter(const view& first, const view& second) {
+[[gnu::noinline]] void resident_scope::enter(const view& first, const view& second) {
   enter(std::array{first.span(), second.span()});
 }
 
-void resident_scope::enter(std::span<const extent> all) {
+[[gnu::noinline]] void resident_scope::enter(std::span<const extent> all) {
   const std::scoped_lock guard(registry_lock);
   for (const extent bytes : all) enter_under_lock(bytes);
 }
 
 void resident_scope::enter_under_lock(extent bytes) {
-  if (!entered_.empty() && entered_.back()->bytes().contains(bytes)) return;
+  auto& entered = entered_.get();
+  if (!entered.empty() && entered.back()->bytes().contains(bytes)) return;
   suspendable* const found = suspendable::all_.find(bytes);
   if (!found) return;
   // The slot comes first, so that nothing can fail between counting the call and recording that.
-  auto& slot = entered_.emplace_back();
-  if (!found->try_retain()) return entered_.pop_back();
+  auto& slot = entered.emplace_back();
+  if (!found->try_retain()) return entered.pop_back();
   ++found->calls_;
   slot.reset(found);
   if (found->suspended()) suspendable::refuse_use();

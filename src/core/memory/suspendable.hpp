@@ -5,6 +5,7 @@
 #include <optional>
 #include <span>
 
+#include "core/base/lazy.hpp"
 #include "core/memory/range_registry.hpp"
 #include "core/stream/mapping.hpp"
 
@@ -94,7 +95,7 @@ class resident_scope : immovable {
   void enter(std::span<const extent> all);
   void enter_under_lock(extent bytes);
 
-  small_vector<std::unique_ptr<suspendable, leave>, 2> entered_;
+  lazy<small_vector<std::unique_ptr<suspendable, leave>, 2>> entered_;
 };
 
 }  // namespace devbuf

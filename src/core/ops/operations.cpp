@@ -36,7 +36,7 @@ bool within_reach(const view& array, const stream& on) noexcept {
 }
 
 // Whether the source is small and surely pageable, so that the driver reads it during the call.
-bool can_upload_directly(const view& dst, const view& src) {
+[[gnu::noinline]] bool can_upload_directly(const view& dst, const view& src) {
   piece only{dst.data, src.data, src.nbytes};
   only.host_to_pinned = !on_gpu(dst.kind);
   const bool maybe_pageable =
@@ -46,19 +46,15 @@ bool can_upload_directly(const view& dst, const view& src) {
   return found.kind == memory_kind::pageable && !found.maybe_pinned;
 }
 
-// Returns `attempt(stream)` if the caller named a GPU stream, and otherwise false. `src` is null
-// for a fill.
+// Returns `attempt(stream)` if the choice has a GPU's stream object, and otherwise false. `src` is
+// null for a fill.
 template <class Attempt>
 [[gnu::always_inline]] inline bool try_direct(const view& dst, const view* src,
                                               const stream_choice& choice, Attempt attempt) {
   if (dst.nbytes == 0) return false;
-  intrusive_ptr<stream> looked_up;
-  stream* on = choice.known;
-  if (!on) {
-    if (!choice.handle || !on_gpu(dst.kind)) return false;
-    looked_up = choice.resolve(dst.ordinal);
-    on = looked_up.get();
-  }
+  stream* const on = choice.known;
+  if (!on) [[unlikely]]
+    return false;
   const resident_scope resident(dst, src ? *src : dst);
   if (on->home.ordinal == cpu_ordinal || !attempt(*on)) return false;
   observation::note(on->home.ordinal, src ? route::memcpy : route::memset, dst, src);
@@ -66,8 +62,14 @@ template <class Attempt>
 }
 
 // It is kept out of line so that the direct path does not set up a request's large stack frame.
-[[gnu::noinline]] void perform_planned(const operand& dst, const operand* src, const pattern* value,
+[[gnu::noinline]] void perform_planned(operand& dst, operand* src, const pattern* value,
                                        const stream_choice& choice, cancel_token& stop) {
+  // A bare handle gets its turn at the direct path once it has been looked up.
+  if (choice.handle && !choice.known && on_gpu(dst.array->kind) && dst.array->nbytes != 0) {
+    const intrusive_ptr<stream> found = choice.resolve(dst.array->ordinal);
+    const stream_choice known{found.get(), choice.handle, choice.ordinal};
+    return src ? perform_copy(dst, *src, known, stop) : perform_fill(dst, *value, known, stop);
+  }
   request work(src ? "copy" : "fill", src ? request::form::pairs : request::form::fill);
   dst.add_to(work, role::destination);
   if (src) src->add_to(work, role::source);
@@ -95,7 +97,8 @@ void perform_fill(operand& dst, const pattern& value, const stream_choice& choic
                   cancel_token& stop) {
   const view& to = *dst.array;
   const bool done =
-      value.is_word_for(to.data, to.nbytes) && try_direct(to, nullptr, choice, [&](stream& on) {
+      value.is_word_for(to.data, to.nbytes) &&
+      try_direct(to, nullptr, choice, [&](stream& on) __attribute__((always_inline)) {
         return within_reach(to, on) &&
                on.try_direct_call({to.data, to.nbytes, to.kind, 0, &value}, dst, nullptr);
       });
@@ -105,17 +108,16 @@ void perform_fill(operand& dst, const pattern& value, const stream_choice& choic
 void perform_copy(operand& dst, operand& src, const stream_choice& choice, cancel_token& stop) {
   const view& to = *dst.array;
   const view& from = *src.array;
-  const bool done = try_direct(to, &from, choice, [&](stream& on) {
+  const bool done = try_direct(to, &from, choice, [&](stream& on) __attribute__((always_inline)) {
     if (!within_reach(to, on)) return false;
     const direct_call call{to.data, to.nbytes, to.kind, from.data, nullptr};
-    if (!within_reach(from, on)) {
-      return !src.producer && can_upload_directly(to, from) &&
-             on.try_direct_call(call, dst, nullptr);
-    }
+    const bool held = within_reach(from, on);
     // The driver's copy cannot take an overlap, and between pinned buffers it blocks the caller.
-    const bool overlap = to.span().overlaps(from.span());
-    return !overlap && (on_gpu(to.kind) || on_gpu(from.kind)) &&
-           on.try_direct_call(call, dst, &src);
+    const bool suits = held ? !extent{to.data, to.data + to.nbytes}.overlaps(
+                                  {from.data, from.data + from.nbytes}) &&
+                                  (on_gpu(to.kind) || on_gpu(from.kind))
+                            : !src.producer && can_upload_directly(to, from);
+    return suits && on.try_direct_call(call, dst, held ? &src : nullptr);
   });
   if (!done) perform_planned(dst, &src, nullptr, choice, stop);
 }

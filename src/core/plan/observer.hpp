@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "core/base/intrusive_list.hpp"
+#include "core/base/lazy.hpp"
 #include "core/plan/request.hpp"
 
 namespace devbuf {
@@ -138,16 +139,11 @@ class observed_call : immovable {
  public:
   [[gnu::always_inline]] explicit observed_call(const char* operation) noexcept {
     if (observation::wanted()) [[unlikely]]
-      seen_ = new (room_) observation(operation);
-  }
-  [[gnu::always_inline]] ~observed_call() {
-    if (seen_) [[unlikely]]
-      seen_->~observation();
+      seen_.get(operation);
   }
 
  private:
-  observation* seen_ = nullptr;
-  alignas(observation) std::byte room_[sizeof(observation)];  // std::optional would clear it all
+  lazy<observation> seen_;
 };
 
 // Keeps the records of all threads' calls from start() to stop(). Any thread may call. One lock

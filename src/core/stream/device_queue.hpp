@@ -44,10 +44,10 @@ class device_queue : public ref_counted {
 
   // The rest are called only on a GPU.
 
-  // If `fenced`, it returns an event behind the call. That is null if none could be recorded.
-  virtual intrusive_ptr<event> queue_direct_call(const direct_call& /*call*/, bool /*fenced*/) {
-    return {};
-  }
+  virtual void queue_direct_call(const direct_call& /*call*/) {}
+
+  // The same, and then an event behind it. The result is null if that could not be recorded.
+  virtual intrusive_ptr<event> queue_fenced_call(const direct_call& /*call*/) { return {}; }
 
   // Takes out of the plan what can be worked out now, down to the launches and their tables, and
   // queues nothing. Any queue of this GPU can replay the result.

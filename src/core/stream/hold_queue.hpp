@@ -9,7 +9,7 @@
 
 #include "core/base/process.hpp"
 #include "core/base/ring.hpp"
-#include "core/plan/request.hpp"
+#include "core/plan/plan.hpp"
 #include "core/stream/address_index.hpp"
 #include "core/stream/event.hpp"
 
@@ -74,6 +74,19 @@ class hold_queue : immovable {
     if (covers && holds_.end() != seen) fences_.push({std::move(after), holds_.end()});
     end_.store(holds_.end(), std::memory_order_release);
     return covers;
+  }
+
+  // The same for a direct call on a private queue, at a third of the cost. `src` may be null. It
+  // returns false, having done nothing, if the list would have to grow.
+  [[gnu::always_inline]] bool try_add(const direct_call& call, intrusive_ptr<ref_counted>& dst,
+                                      intrusive_ptr<ref_counted>* src) noexcept {
+    const std::scoped_lock guard(lock_);
+    if (!holds_.has_room(2)) [[unlikely]]
+      return false;
+    holds_.push({std::move(dst), {call.dst, call.dst + call.size}});
+    if (src) holds_.push({std::move(*src), {call.src, call.src + call.size}});
+    end_.store(holds_.end(), std::memory_order_release);
+    return true;
   }
 
   // `after` must have been recorded once end() had reached `upto`.

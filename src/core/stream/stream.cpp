@@ -39,15 +39,13 @@ void stream::submit(request& work, cancel_token& stop) {
   }
 }
 
-bool stream::try_direct_call(const direct_call& call, operand& dst, operand* src) {
-  if (!jobs_.empty() || captured_now() || means_other_context()) [[unlikely]]
-    return false;
+[[gnu::noinline]] bool stream::order_direct_call(const operand& dst, const operand* src) {
+  if (captured_now() || means_other_context()) return false;
   if (dst.producer) order_after(*dst.producer, dst.array->ordinal, nullptr);
   if (src && src->producer &&
       (src->producer != dst.producer || src->array->ordinal != dst.array->ordinal)) {
     order_after(*src->producer, src->array->ordinal, nullptr);
   }
-  run_direct(call, dst, src);
   return true;
 }
 

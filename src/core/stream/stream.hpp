@@ -31,7 +31,12 @@ class stream final : public tracked_queue {
 
   // The same for one driver call; `src` is null if it needs no hold. Returns false, having done
   // nothing, if there are jobs to wait for or a capture is under way.
-  bool try_direct_call(const direct_call& call, operand& dst, operand* src);
+  [[gnu::always_inline]] bool try_direct_call(const direct_call& call, operand& dst, operand* src) {
+    const bool involves_others = is_external() || dst.producer || (src && src->producer);
+    if (!jobs_.empty() || (involves_others && !order_direct_call(dst, src))) return false;
+    run_direct(call, dst, src);
+    return true;
+  }
 
   // The same for a prepared plan of this GPU, behind those streams of it. It also takes a capture.
   // If `completing`, it waits until the work is over.
@@ -95,6 +100,7 @@ class stream final : public tracked_queue {
   intrusive_ptr<job> enqueue(const job::options& how) {
     return job::enqueue({*this, jobs_, error_, anchor_}, how);
   }
+  bool order_direct_call(const operand& dst, const operand* src);
   bool over_now();
   void wait_for_holds(cancel_token& stop);
   void refuse_wait_in_capture();

@@ -146,13 +146,14 @@ void tracked_queue::run(request& work, cancel_token& stop, manner way) {
   }
 }
 
-void tracked_queue::run_direct(const direct_call& call, operand& dst, operand* src) {
-  const position seen = holds_.end();
+[[gnu::noinline]] void tracked_queue::hold_direct(const direct_call& call, operand& dst,
+                                                  operand* src, position seen,
+                                                  intrusive_ptr<event> after) {
   const auto holds = [&](auto add) {
     add(std::move(dst.keep), {call.dst, call.dst + call.size});
     if (src) add(std::move(src->keep), {call.src, call.src + call.size});
   };
-  add_holds(2, holds, seen, backend_->queue_direct_call(call, is_external()));
+  add_holds(2, holds, seen, std::move(after));
 }
 
 void tracked_queue::run_prepared(prepared_plan& work, cancel_token& stop, bool captured) {

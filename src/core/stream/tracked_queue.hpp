@@ -91,7 +91,16 @@ class tracked_queue : public pending_work {
 
  protected:
   // Queues one driver call and takes its operands' holds. `src` is null if it needs no hold.
-  void run_direct(const direct_call& call, operand& dst, operand* src);
+  [[gnu::always_inline]] void run_direct(const direct_call& call, operand& dst, operand* src) {
+    const position seen = holds_.end();
+    if (is_external()) return hold_direct(call, dst, src, seen, backend_->queue_fenced_call(call));
+    backend_->queue_direct_call(call);
+    if (!holds_.try_add(call, dst.keep, src ? &src->keep : nullptr)) [[unlikely]]
+      return hold_direct(call, dst, src, seen, {});
+    if (!enlisted() || seen >= next_collection_.load(std::memory_order_relaxed) || is_external())
+        [[unlikely]]
+      collect_and_fence(seen, false);
+  }
 
   // Queues a prepared plan, and takes one hold on it.
   void run_prepared(prepared_plan& work, cancel_token& stop, bool captured);
@@ -124,6 +133,8 @@ class tracked_queue : public pending_work {
   }
   template <class Source>
   void add_holds(std::size_t count, Source source, position seen, intrusive_ptr<event> after);
+  void hold_direct(const direct_call& call, operand& dst, operand* src, position seen,
+                   intrusive_ptr<event> after);
   void collect_and_fence(position seen, bool fenced);
 
   const intrusive_ptr<device_queue> backend_;

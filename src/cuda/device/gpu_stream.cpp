@@ -67,7 +67,8 @@ class gpu_queue final : public device_queue, private deferred_release {
   bool synchronize() noexcept override;
   bool execute(tracked_queue& holder, const plan& work, const execution& how) override;
   bool can_take_now(const tracked_queue& holder, request& work) override;
-  intrusive_ptr<event> queue_direct_call(const direct_call& call, bool fenced) override;
+  void queue_direct_call(const direct_call& call) override;
+  intrusive_ptr<event> queue_fenced_call(const direct_call& call) override;
   intrusive_ptr<ref_counted> record(tracked_queue& holder, plan& work, cancel_token& stop) override;
   void replay(const ref_counted& recorded, const execution& how) override;
   void prefetch(extent managed, int ordinal) override;
@@ -87,6 +88,15 @@ class gpu_queue final : public device_queue, private deferred_release {
 
  private:
   struct callback;
+
+  // Whether the driver can take a direct call's context from the stream.
+  bool knows_context() const noexcept {
+    return !is_default(handle()) && gpu_.ctx.pins_keep_address;
+  }
+  [[gnu::always_inline]] void call_driver(const direct_call& call) {
+    call.value ? queue_memset(gpu_.ctx, raw_, call)
+               : driver.copy(call.dst, call.src, call.size, raw_);
+  }
 
   void dispose() noexcept override;
   void clean_up() noexcept override;
@@ -176,12 +186,16 @@ bool gpu_queue::execute(tracked_queue& holder, const plan& work, const execution
   return execute_plan(target(holder, gpu_, how), work);
 }
 
-intrusive_ptr<event> gpu_queue::queue_direct_call(const direct_call& call, bool fenced) {
+void gpu_queue::queue_direct_call(const direct_call& call) {
+  const context_scope scope(gpu_.ctx, [&] { return knows_context(); });
+  call_driver(call);
+}
+
+intrusive_ptr<event> gpu_queue::queue_fenced_call(const direct_call& call) {
   // Only a spare event is used here, since making one needs the context.
-  intrusive_ptr<gpu_event> point = fenced ? gpu_.events.take_spare() : intrusive_ptr<gpu_event>();
-  const context_scope scope(gpu_.ctx, !is_default(handle()) && gpu_.ctx.pins_keep_address);
-  call.value ? queue_memset(gpu_.ctx, raw_, call)
-             : driver.copy(call.dst, call.src, call.size, raw_);
+  intrusive_ptr<gpu_event> point = gpu_.events.take_spare();
+  const context_scope scope(gpu_.ctx, [&] { return knows_context(); });
+  call_driver(call);
   // The call is queued, so it must get its holds. The caller tries again, and deals with a failure.
   if (point && driver.record_event.attempt(point->raw(), raw_) != CUDA_SUCCESS) return {};
   return point;

@@ -48,10 +48,11 @@ class context_scope : immovable {
   }
   // For copies, memsets and events on a created stream, which knows its own context. From CUDA 13.0
   // those need none to be current, which saves a push and a pop on a thread that has none.
-  [[gnu::always_inline]] context_scope(const context& wanted, bool created_stream) {
+  template <class IsCreated>
+  [[gnu::always_inline]] context_scope(const context& wanted, IsCreated is_created) {
     if (wanted.inherited()) [[unlikely]]
       refuse_after_fork();
-    enter(wanted.handle, created_stream && driver.version >= 13000);
+    enter(wanted.handle, [&] { return driver.version >= 13000 && is_created(); });
   }
   explicit context_scope(CUcontext wanted) { enter(wanted); }
   [[gnu::always_inline]] ~context_scope() {
@@ -60,10 +61,16 @@ class context_scope : immovable {
   }
 
  private:
-  [[gnu::always_inline]] void enter(CUcontext wanted, bool none_will_do = false) {
+  [[gnu::always_inline]] void enter(CUcontext wanted) {
+    enter(wanted, [] { return false; });
+  }
+
+  template <class Test>
+  [[gnu::always_inline]] void enter(CUcontext wanted, Test none_will_do) {
     CUcontext current = nullptr;
     driver.current_context(&current);
-    if (current == wanted || (!current && none_will_do)) return;
+    if (current == wanted || (!current && none_will_do())) [[likely]]
+      return;
     driver.push_context(wanted);
     pushed_ = true;
   }

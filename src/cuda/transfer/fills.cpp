@@ -1,19 +1,10 @@
 #include "cuda/transfer/fills.hpp"
 
-#include <cstring>
-
 #include "cuda/transfer/copies.hpp"
 #include "cuda/transfer/launches.hpp"
 
 namespace devbuf::cuda {
 namespace {
-
-template <class Word>
-Word as_word(const pattern& value) noexcept {
-  Word word = 0;
-  std::memcpy(&word, value.data(), sizeof word);
-  return word;
-}
 
 void set_words(const target& on, const direct_call& call) {
   queue_memset(on.gpu.ctx, on.raw, call);
@@ -24,16 +15,6 @@ void set_column(const target& on, address dst, std::size_t pitch, std::byte valu
                 std::size_t count) {
   driver.set8_pitched(dst, pitch, static_cast<unsigned char>(value), std::size_t{1}, count, on.raw);
   on.how.count(route::memset, count);
-}
-
-// Some GPUs see registered host memory at another address than the host does. The driver's copies
-// translate that themselves, but its memsets do not.
-address memset_address(const context& ctx, memory_kind kind, address at) {
-  if (kind != memory_kind::pinned || ctx.pins_keep_address) [[likely]]
-    return at;
-  CUdeviceptr mapped = 0;
-  driver.device_pointer(&mapped, host_pointer(at), 0U);
-  return mapped;
 }
 
 // Fills a contiguous run without a kernel. It seeds the start with one strided memset for each byte
@@ -78,15 +59,6 @@ void fill_run(const target& on, const fill_piece& fill, address dst, std::size_t
 }
 
 }  // namespace
-
-void queue_memset(const context& ctx, CUstream raw, const direct_call& call) {
-  const address dst = memset_address(ctx, call.kind, call.dst);
-  switch (call.value->width()) {
-    case 1: driver.set8(dst, as_word<std::uint8_t>(*call.value), call.size, raw); break;
-    case 2: driver.set16(dst, as_word<std::uint16_t>(*call.value), call.size / 2, raw); break;
-    default: driver.set32(dst, as_word<std::uint32_t>(*call.value), call.size / 4, raw);
-  }
-}
 
 void queue_fill(const target& on, const fill_piece& fill) {
   if (fill.dst.contiguous() && fill.value->is_word_for(fill.dst.base, fill.dst.run)) {

@@ -44,7 +44,8 @@ devbuf_status batch_create(const devbuf_piece* dsts, const devbuf_piece* srcs, s
     const piece_array filled_pieces(filled, fills, "filled");
     add_fills(*batch, reader, filled_pieces, {patterns, fills, "patterns"});
     batch->prepare(never_cancel);
-    *result = new devbuf_batch{std::move(batch), intrusive_ptr<stream>::retain(reader.told())};
+    devbuf_batch made{std::move(batch), intrusive_ptr<stream>::retain(reader.told())};
+    *result = std::make_unique<devbuf_batch>(std::move(made)).release();
   });
 }
 

@@ -1,6 +1,7 @@
 // Reads the C interface's operands.
 #pragma once
 
+#include "core/base/lazy.hpp"
 #include "core/plan/checks.hpp"
 #include "python/c_api/handles.hpp"
 #include "python/c_api/status.hpp"
@@ -51,7 +52,7 @@ class piece_reader {
       note_movable(piece);
     const view& array = piece.form == DEVBUF_WHOLE
                             ? required(piece.memory, "the piece's memory").array
-                            : read_bytes(piece, described_[static_cast<std::size_t>(side)]);
+                            : read_bytes(piece, described_[static_cast<std::size_t>(side)].get());
     if (side == role::destination) check_destination(array);
     return array;
   }
@@ -82,7 +83,7 @@ class piece_reader {
 
   void note_movable(const devbuf_piece& piece);
 
-  view described_[2];
+  lazy<view> described_[2];
   stream* told_ = nullptr;
   bool driver_sought_ = false;
 };

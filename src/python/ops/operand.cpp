@@ -16,13 +16,13 @@ bool is_operand(state& module, PyObject* object) {
 }
 
 std::optional<stream_handle> operand_reader::begin_use(memory_object& kept) {
-  const consumer user{&choice_, &heard_};
+  const consumer user{&choice_, &foreign_.get().heard};
   kept.locate_gpu();
   ran_python_ = ran_foreign_code_ = true;
   const auto producer = kept.ask_producer(user);
   kept.holder();
   if (kept.tensor && !kept.unheld && on_gpu(kept.array.kind))
-    tensors_.add(*kept.tensor, kept.array.ordinal, user, !borrowing_);
+    tensors().add(*kept.tensor, kept.array.ordinal, user, !borrowing_);
   return producer;
 }
 
@@ -33,27 +33,25 @@ operand operand_reader::read_foreign(role side, PyObject* object) {
     return {&ours->array, intrusive_ptr<ref_counted>::retain(ours->keep_for_work()), producer};
   }
   ran_python_ = true;
-  const consumer user{&choice_, &heard_};
-  view& array = described_[static_cast<std::size_t>(side)];
+  const consumer user{&choice_, &foreign_.get().heard};
+  view& array = described(side);
   array.reset();
   imported got{array, user};
   import_foreign(module_, object, got);
   ran_foreign_code_ = ran_foreign_code_ || got.ran_its_code;
   if (got.keep->is_watched_tensor() && on_gpu(array.kind))
-    tensors_.add(*got.keep, array.ordinal, user, !borrowing_);
+    tensors().add(*got.keep, array.ordinal, user, !borrowing_);
   return {&array, std::move(got.keep), got.producer};
 }
 
 const view& operand_reader::add_foreign(request& work, role side, PyObject* object) {
-  operand described = read_foreign(side, object);
+  operand found = read_foreign(side, object);
   // If nothing else refers to the hold, move it into the request. That saves two atomic operations.
-  const bool alone =
-      described.keep && described.keep->use_count() == 1 && described.array->nbytes != 0;
-  intrusive_ptr<ref_counted> moved =
-      alone ? std::move(described.keep) : intrusive_ptr<ref_counted>();
-  described.add_to(work, side);
+  const bool alone = found.keep && found.keep->use_count() == 1 && found.array->nbytes != 0;
+  intrusive_ptr<ref_counted> moved = alone ? std::move(found.keep) : intrusive_ptr<ref_counted>();
+  found.add_to(work, side);
   if (alone) work.regions(side).back().keep = std::move(moved);
-  return *described.array;
+  return *found.array;
 }
 
 void read_into(memory_object& source, operand dst) {

@@ -1,6 +1,7 @@
 // Turns any Python operand into a view and a hold.
 #pragma once
 
+#include "core/base/lazy.hpp"
 #include "core/base/tuning.hpp"
 #include "core/ops/operations.hpp"
 #include "core/plan/checks.hpp"
@@ -32,8 +33,9 @@ class operand_reader {
       return ours->array;
     }
     if (can_borrow(object)) {
-      work.add(side, borrow_bytes(side, object), nullptr);
-      return described_[static_cast<std::size_t>(side)];
+      const view& bytes = borrow_bytes(side, object);
+      work.add(side, bytes, nullptr);
+      return bytes;
     }
     return add_foreign(work, side, object);
   }
@@ -68,19 +70,32 @@ class operand_reader {
     try {
       without_gil(queue);
     } catch (...) {
-      if (!tensors_.empty()) tensors_.tell_after_failure(module_, choice_);
+      if (has_tensors()) tensors().tell_after_failure(module_, choice_);
       throw;
     }
-    if (!tensors_.empty() && choice_.given()) [[unlikely]]
-      tensors_.tell_after_call(module_, choice_);
+    if (has_tensors() && choice_.given()) [[unlikely]]
+      tensors().tell_after_call(module_, choice_);
   }
   [[gnu::always_inline]] void perform_request(request& work) {
     run([&](cancel_token& stop) { perform(work, choice_, stop); });
   }
 
-  tensor_uses& tensors() noexcept { return tensors_; }
+  tensor_uses& tensors() noexcept { return foreign_.get().tensors; }
 
  private:
+  // What only other libraries' operands need.
+  struct foreign_state {
+    foreign_state() noexcept {}  // NOLINT(modernize-use-equals-default): that would clear it all
+    view described[2];
+    tensor_uses tensors;
+    current_stream heard;
+  };
+
+  bool has_tensors() noexcept { return foreign_ && !tensors().empty(); }
+  view& described(role side) noexcept {
+    return foreign_.get().described[static_cast<std::size_t>(side)];
+  }
+
   // The object, if it is a Buffer or an Array that can be used as it is. Otherwise null.
   [[gnu::always_inline]] const memory_object* plain_memory(PyObject* object) const noexcept {
     const memory_object* const ours = as_memory(module_, object);
@@ -94,7 +109,7 @@ class operand_reader {
   }
 
   [[gnu::always_inline]] const view& borrow_bytes(role side, PyObject* object) {
-    view& array = described_[static_cast<std::size_t>(side)];
+    view& array = described(side);
     if (!array.immutable) array.reset();
     describe_bytes(object, array);
     return array;
@@ -105,12 +120,10 @@ class operand_reader {
 
   state& module_;
   const stream_choice& choice_;
-  current_stream heard_;
   bool borrowing_ = true;
   bool ran_python_ = false;
   bool ran_foreign_code_ = false;
-  view described_[2];
-  tensor_uses tensors_;
+  lazy<foreign_state> foreign_;
 };
 
 // Copies an object's bytes into new memory of the same size, and waits.
