@@ -15,8 +15,9 @@ project(
 )
 
 python = import('python').find_installation(pure: false)
-if python.get_variable('Py_GIL_DISABLED', 0) == 1
-  error('devbuf is built on the stable ABI, which free-threaded Python lacks. Use a build with the GIL.')
+free_threaded = python.get_variable('Py_GIL_DISABLED', 0) == 1
+if free_threaded and python.language_version().version_compare('< 3.14')
+  error('devbuf needs free-threaded Python to be 3.14 or later. Use that, or a build with the GIL.')
 endif
 if host_machine.system() != 'linux'
   error('devbuf runs on Linux only.')

@@ -27,7 +27,7 @@ class deferred_release {
 // in a destructor or a driver callback.
 class release_list : immovable {
  public:
-  bool pending() const noexcept { return head_.load(std::memory_order_relaxed) != nullptr; }
+  bool pending() const noexcept { return head_.load(std::memory_order_acquire) != nullptr; }
 
   void add(deferred_release& item) noexcept {
     item.next_ = head_.load(std::memory_order_relaxed);
@@ -57,9 +57,9 @@ class release_list : immovable {
   std::atomic<unsigned> runners_{0};
 };
 
-// The list of releases that need the GIL. Any thread may add, and the GIL guards running. A
-// destructor may drop the GIL and stall, so items are popped one at a time: another thread's
-// synchronize() can then finish the rest.
+// The list of releases that need the GIL. Any thread may add, and the GIL, or what stands in for
+// it, guards running. A destructor may drop the GIL and stall, so items are popped one at a time:
+// another thread's synchronize() can then finish the rest.
 class gil_release_list : immovable {
  public:
   bool pending() const noexcept { return added_.pending() || taken_.pending(); }
@@ -70,7 +70,7 @@ class gil_release_list : immovable {
       deferred_release* item = taken_.head_.load(std::memory_order_relaxed);
       if (!item) item = added_.head_.exchange(nullptr);
       if (!item) return;
-      taken_.head_.store(item->next_, std::memory_order_relaxed);
+      taken_.head_.store(item->next_, std::memory_order_release);
       item->clean_up();
     }
   }

@@ -6,8 +6,8 @@
 
 namespace devbuf {
 
-// Python's Buffer and Array, and C's devbuf_memory, are each one of these. It has no lock: the GIL
-// guards the first two, and the third never changes.
+// Python's Buffer and Array, and C's devbuf_memory, are each one of these. It has no lock: the
+// binding layer guards the first two, and the third never changes.
 struct held_memory {
   intrusive_ptr<ref_counted> keep;  // null for no bytes, or if the caller vouches for them
   bool has_deleter = false;         // an extension lent it, and its deleter runs on release

@@ -1,10 +1,12 @@
 // The limited API of Python 3.9, and the few later additions to the stable ABI that devbuf uses.
 // 3.9 and 3.10 export all of them, with the layouts that 3.11 made official.
+// Free-threaded Python has no stable ABI, so there its own headers declare everything.
 #pragma once
 
 #include <Python.h>
 #include <structmember.h>
 
+#ifndef Py_GIL_DISABLED
 static_assert(Py_LIMITED_API == 0x03090000);
 
 // NOLINTBEGIN: these are CPython's names.
@@ -41,6 +43,7 @@ PyAPI_FUNC(void) PyBuffer_Release(Py_buffer* view);
 PyAPI_FUNC(const char*) PyUnicode_AsUTF8AndSize(PyObject* text, Py_ssize_t* size);
 }
 // NOLINTEND
+#endif
 
 namespace devbuf::python::buffer_flags {
 inline constexpr int simple = 0;

@@ -10,8 +10,9 @@
 
 namespace devbuf::python {
 
-// The start of every object of ours, which the GIL guards. A struct that derives from it names its
-// Python class as `type_id`, and has a `traverse` method if the garbage collector should see it.
+// The start of every object of ours, which the GIL or an object_guard guards. A struct that derives
+// from it names its Python class as `type_id`, and has a `traverse` method if the garbage collector
+// should see it.
 struct instance {
   PyObject head;
   state* module;  // kept alive through the type
@@ -32,6 +33,32 @@ T* as_if(state& module, PyObject* object) noexcept {
   return Py_TYPE(object) == module.type(T::type_id) ? &as<T>(object) : nullptr;
 }
 
+// Points to one of our objects or is null, and guards the object for as long as it lives.
+template <class T>
+class guarded {
+ public:
+  explicit guarded(T* object) noexcept
+      : object_(object), guard_(object ? object->object() : nullptr) {}
+  T* operator->() const noexcept { return object_; }
+  T& operator*() const noexcept { return *object_; }
+  explicit operator bool() const noexcept { return object_ != nullptr; }
+
+ private:
+  T* object_;
+  [[no_unique_address]] object_guard guard_;
+};
+
+// The entry of a method or a slot, which guards its object while the body runs. A slot that does
+// not return an object gives the value that means failure.
+template <class Body, class... Error>
+[[gnu::always_inline]] inline auto method_entry(PyObject* self, const char* operation, Body body,
+                                                Error... on_error) noexcept {
+  return entry(*as<instance>(self).module, operation, on_error..., [&] {
+    const object_guard guard(self);
+    return body();
+  });
+}
+
 // A new object, owned until it is returned to Python.
 template <class T>
 class fresh : public ref {
@@ -50,6 +77,7 @@ class fresh : public ref {
       object = PyObject_New(PyObject, type);
     }
     if (!object) throw python_error{};
+    note_leaving_python();
     const PyObject head = *object;
     instance& made = *new (object) T;
     made = {head, &module, nullptr};
@@ -60,13 +88,16 @@ class fresh : public ref {
 template <class T>
 void deallocate(PyObject* object) noexcept {
   constexpr bool collected = requires { &T::traverse; };
+  note_leaving_python();
+  const release_scope releases(true);
   T& self = as<T>(object);
   PyTypeObject* const type = Py_TYPE(object);
   if constexpr (collected) PyObject_GC_UnTrack(object);
-  if (self.weak_references) PyObject_ClearWeakRefs(object);
+  if (free_threaded || self.weak_references) PyObject_ClearWeakRefs(object);
   unpinning when = unpinning::later;
   if constexpr (requires { self.when_to_unpin(); }) when = self.when_to_unpin();
   std::destroy_at(&self);
+  note_entering_python();
   collected ? PyObject_GC_Del(object) : PyObject_Free(object);
   decref(reinterpret_cast<PyObject*>(type));
   run_deferred(when);
@@ -83,11 +114,13 @@ template <class Self>
 struct receiver {
   static Self& from(PyObject* self) noexcept { return as<std::remove_const_t<Self>>(self); }
   static state& module(PyObject* self) noexcept { return *as<instance>(self).module; }
+  static PyObject* to_guard(PyObject* self) noexcept { return self; }
 };
 template <>
 struct receiver<state> {
   static state& from(PyObject* self) noexcept { return state_of(self); }
   static state& module(PyObject* self) noexcept { return state_of(self); }
+  static PyObject* to_guard(PyObject* /*self*/) noexcept { return nullptr; }
 };
 template <>
 struct receiver<class_state> {
@@ -95,6 +128,7 @@ struct receiver<class_state> {
   static state& module(PyObject* self) noexcept {
     return *static_cast<state*>(PyType_GetModuleState(reinterpret_cast<PyTypeObject*>(self)));
   }
+  static PyObject* to_guard(PyObject* /*self*/) noexcept { return nullptr; }
 };
 
 template <class Result, class Self, class... Rest>
@@ -108,6 +142,7 @@ PyObject* fastcall(PyObject* self, PyObject* const* args, Py_ssize_t count,
                    PyObject* keywords) noexcept {
   state& module = receiver_for<Function>::module(self);
   return entry(module, Signature.name, [&] {
+    const object_guard guard(receiver_for<Function>::to_guard(self));
     return std::apply(
         [&](auto... bound) { return Function(receiver_for<Function>::from(self), bound...); },
         bind(module, Signature, args, count, keywords));
@@ -155,16 +190,16 @@ constructor init() noexcept {
 // A type slot that takes objects and returns one, such as repr. `Name` starts its error messages.
 template <literal Name, auto Function, class... Objects>
 PyObject* slot_call(PyObject* self, Objects... others) noexcept {
-  return entry(receiver_for<Function>::module(self), Name.chars,
-               [&] { return Function(receiver_for<Function>::from(self), others...); });
+  return method_entry(self, Name.chars,
+                      [&] { return Function(receiver_for<Function>::from(self), others...); });
 }
 
 // Defines a method that takes any number of positional arguments, which Function gets as a tuple.
 template <literal Text, auto Function, literal Doc>
 PyMethodDef def_variadic() noexcept {
   const PyCFunction call = [](PyObject* self, PyObject* arguments) noexcept {
-    return entry(receiver_for<Function>::module(self), name_in<Text>.data(),
-                 [&] { return Function(receiver_for<Function>::from(self), arguments); });
+    return method_entry(self, name_in<Text>.data(),
+                        [&] { return Function(receiver_for<Function>::from(self), arguments); });
   };
   return {short_name(name_in<Text>.data()), call, METH_VARARGS, docstring<Text, Doc>.data()};
 }
@@ -173,8 +208,8 @@ PyMethodDef def_variadic() noexcept {
 template <class T, class Getter>
 PyGetSetDef property(const char* name, Getter /*getter*/, const char* doc) noexcept {
   const auto get = [](PyObject* self, void* label) noexcept {
-    return entry(*as<T>(self).module, static_cast<const char*>(label),
-                 [&] { return Getter{}(as<T>(self)); });
+    return method_entry(self, static_cast<const char*>(label),
+                        [&] { return Getter{}(as<T>(self)); });
   };
   return {name, get, nullptr, doc, const_cast<char*>(name)};
 }

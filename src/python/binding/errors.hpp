@@ -31,6 +31,8 @@ ref exception_from(state& module, const char* operation, const std::exception_pt
 template <class Result, class Body>
 [[gnu::always_inline]] inline Result entry(state& module, const char* operation, Result on_error,
                                            Body body) noexcept {
+  note_leaving_python();
+  const release_scope releases(true);
   Result result = on_error;
   try {
     result = body();
@@ -38,6 +40,7 @@ template <class Result, class Body>
     raise_current(module, operation);
   }
   run_deferred();
+  note_entering_python();
   return result;
 }
 

@@ -12,10 +12,6 @@ namespace {
 // Python runs signal handlers and pending calls only on the main thread.
 bool on_main_thread() noexcept { return syscall(SYS_gettid) == getpid(); }
 
-// How many Python releases this thread is inside. One may drop a pinned Buffer, which usually
-// unpins at once. But the release may be part of a wait, and a wait must never unpin.
-constinit thread_local int releasing = 0;
-
 bool on_event_loop() noexcept {
   saved_exception current = saved_exception::fetch();
   bool running = false;
@@ -41,30 +37,21 @@ void released_gil::poll() {
   with_gil([] { check(PyErr_CheckSignals()); });
 }
 
-void run_python_releases() noexcept {
-  // Each link in a chain of exports would nest once more. The level above runs what is left.
-  constexpr int deepest = 16;
-  if (releasing == deepest) return;
-  const bool raising = PyErr_Occurred() != nullptr;
-  saved_exception current = raising ? saved_exception::fetch() : saved_exception();
-  releasing++ == 0 ? deferred::python.run_all() : deferred::python.run_new();
-  --releasing;
-  if (raising) current.restore();
-}
-
 void run_deferred_now(unpinning when) noexcept {
-  if (deferred::python.pending()) run_python_releases();
+  if (python_releases_pending()) run_python_releases();
   // At exit the driver's objects are leaked.
   if (process_exiting || (!deferred::driver.pending() && !deferred::blocking.pending())) return;
-  const bool may_block = when == unpinning::now && releasing == 0 && !on_event_loop();
+  // A Python release may drop a pinned Buffer, which usually unpins at once. But the release may be
+  // part of a wait, and a wait must never unpin.
+  const bool may_block = when == unpinning::now && !in_python_release() && !on_event_loop();
   without_gil([&](cancel_token&) {
+    // The first run only finds exported memory to be idle, and the second frees it.
     deferred::driver.run();
-    deferred::driver
-        .run();  // the first run only finds exported memory to be idle, and the second frees it
+    deferred::driver.run();
     may_block ? deferred::blocking.run() : reaper::start_blocking_releases();
     if (deferred::driver.pending() || deferred::blocking.pending()) reaper::wake();
   });
-  if (deferred::python.pending()) run_python_releases();
+  if (python_releases_pending()) run_python_releases();
 }
 
 bool has_gil() noexcept {

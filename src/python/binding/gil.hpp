@@ -3,8 +3,8 @@
 
 #include <chrono>
 
-#include "core/base/deferred_release.hpp"
 #include "core/base/waiting.hpp"
+#include "python/binding/python_releases.hpp"
 #include "python/binding/ref.hpp"
 
 namespace devbuf::python {
@@ -13,7 +13,7 @@ namespace devbuf::python {
 // takes the GIL back now and then to run signal handlers, and throws if one raises.
 class released_gil final : public cancel_token, immovable {
  public:
-  released_gil() noexcept : thread_(PyEval_SaveThread()) {}
+  released_gil() noexcept : thread_(release()) {}
   ~released_gil() { retake(); }
 
   void poll() override;
@@ -25,13 +25,18 @@ class released_gil final : public cancel_token, immovable {
     try {
       work();
     } catch (...) {
-      thread_ = PyEval_SaveThread();
+      thread_ = release();
       throw;
     }
-    thread_ = PyEval_SaveThread();
+    thread_ = release();
   }
 
  private:
+  static PyThreadState* release() noexcept {
+    note_entering_python();
+    return PyEval_SaveThread();
+  }
+
   void retake() noexcept {
     park_on_exit([this] {
       PyEval_RestoreThread(thread_);
@@ -39,6 +44,8 @@ class released_gil final : public cancel_token, immovable {
     });
   }
 
+  // This thread may wait for long, so any other must be able to run what it drops meanwhile.
+  release_scope releases_{false};
   PyThreadState* thread_;
   std::chrono::steady_clock::time_point next_check_;
 };
@@ -53,14 +60,13 @@ template <class Work>
 // Whether this thread may run the releases that can block, or must leave them to the background.
 enum class unpinning : bool { later, now };
 
-// These run the deferred releases that have piled up: all of them, or only Python's. Those that can
-// block go to the background unless `when` allows them. Both need the GIL, and keep any exception
-// that is set.
+// Runs the deferred releases that have piled up. Those that can block go to the background unless
+// `when` allows them. It needs the GIL, and keeps any exception that is set.
 void run_deferred_now(unpinning when) noexcept;
-void run_python_releases() noexcept;
 
 [[gnu::always_inline]] inline void run_deferred(unpinning when = unpinning::later) noexcept {
-  if (deferred::any_pending()) run_deferred_now(when);
+  if (python_releases_pending() || deferred::driver.pending() || deferred::blocking.pending())
+    run_deferred_now(when);
 }
 
 // Whether this thread holds the GIL of a running interpreter. In doubt it says no.

@@ -44,8 +44,19 @@ ref optional_attribute(PyObject* object, const char* name) {
   return optional_attribute(object, steal(PyUnicode_InternFromString(name)).get());
 }
 
+ref list_item(PyObject* list, Py_ssize_t index) noexcept {
+  const object_guard guard(list);
+  return ref::borrow(index < Py_SIZE(list) ? PyList_GetItem(list, index) : nullptr);
+}
+
+ref dict_item(PyObject* dict, PyObject* key) noexcept {
+  const object_guard guard(dict);
+  return ref::borrow(PyDict_GetItem(dict, key));
+}
+
 ref loaded_module(const char* name) noexcept {
   PyObject* const modules = PySys_GetObject("modules");
+  const object_guard guard(modules);
   return ref::borrow(modules && PyDict_Check(modules) ? PyDict_GetItemString(modules, name)
                                                       : nullptr);
 }

@@ -8,7 +8,7 @@
 
 #include "core/base/ref_counted.hpp"
 #include "core/base/small_vector.hpp"
-#include "python/binding/abi.hpp"
+#include "python/binding/free_threading.hpp"
 
 namespace devbuf::python {
 
@@ -29,14 +29,17 @@ template <class Call>
       if (unwinding) park_thread();
     }
   } guard;
+  note_entering_python();
   const auto result = call();
+  note_leaving_python();
   guard.unwinding = false;
   return result;
 }
 
 [[gnu::always_inline]] inline void decref(PyObject* object) noexcept {
+  if (!object) return;
   park_on_exit([object] {
-    Py_XDECREF(object);
+    Py_DECREF(object);
     return 0;
   });
 }
@@ -132,6 +135,11 @@ template <class Name, class... Args>
 ref call_method(PyObject* object, Name name, Args... args) {
   return call(attribute(object, name).get(), args...);
 }
+
+// Null if the list is not that long, as it may not be once other code has run.
+ref list_item(PyObject* list, Py_ssize_t index) noexcept;
+// Null if there is none.
+ref dict_item(PyObject* dict, PyObject* key) noexcept;
 
 // The module if it has been imported already, and otherwise null.
 ref loaded_module(const char* name) noexcept;

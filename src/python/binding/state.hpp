@@ -53,12 +53,13 @@ enum class cls : std::uint8_t {
   count
 };
 
-// One for each import of the module. The GIL guards it.
+// One for each import of the module. Only the last two members change after that.
 struct state {
   std::array<ref, static_cast<std::size_t>(cls::count)> classes;
   std::array<ref, static_cast<std::size_t>(word::count)> words;
-  import_caches* imports = nullptr;
-  ref wait_for;  // devbuf._completions.wait_for, which is imported at the first await
+  import_caches* imports = nullptr;  // use caches_of()
+  // devbuf._completions.wait_for, imported at the first await, under the guard of the Stream class.
+  ref wait_for;
 
   PyObject* operator[](word which) const noexcept {
     return words[static_cast<std::size_t>(which)].get();

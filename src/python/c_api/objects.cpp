@@ -44,7 +44,7 @@ devbuf_memory* describe(const devbuf_api* api, PyObject* object, const devbuf_st
     auto made = std::make_unique_for_overwrite<devbuf_memory>();
     view& array = made->array;
     imported got{array, {ordered ? &choice : nullptr}};
-    memory_object* const ours = as_memory(module, object);
+    const auto ours = as_memory(module, object);
     if (ours) {
       if (ours->file() && (flags & DEVBUF_ALLOW_FILES) == 0) {
         fail(failure::buffer,

@@ -112,7 +112,11 @@ void destroy(void* module) noexcept {
 
 PyMODINIT_FUNC PyInit__native() {  // NOLINT(bugprone-reserved-identifier)
   using namespace devbuf::python;
-  static PyModuleDef_Slot slots[] = {{Py_mod_exec, reinterpret_cast<void*>(execute)}, {}};
+  static PyModuleDef_Slot slots[] = {{Py_mod_exec, reinterpret_cast<void*>(execute)},
+#ifdef Py_GIL_DISABLED
+                                     {Py_mod_gil, Py_MOD_GIL_NOT_USED},
+#endif
+                                     {}};
   static PyModuleDef definition{PyModuleDef_HEAD_INIT,
                                 "devbuf._native",
                                 "Fills and copies GPU memory.",

@@ -56,6 +56,7 @@ int get_buffer(PyObject* self, Py_buffer* out, int flags) noexcept {
   auto& memory = as<memory_object>(self);
   out->obj = nullptr;
   return entry(*memory.module, "buffer export", -1, [&] {
+    const object_guard guard(self);
     memory.locate_gpu();
     memory.check_has_address(failure::buffer);
     if (memory.array.kind == memory_kind::device) {
@@ -76,6 +77,7 @@ int get_buffer(PyObject* self, Py_buffer* out, int flags) noexcept {
 }
 
 void release_buffer(PyObject* self, Py_buffer* exported) noexcept {
+  const object_guard guard(self);
   delete static_cast<export_state*>(exported->internal);
   run_deferred(as<memory_object>(self).when_to_unpin());
 }

@@ -18,12 +18,12 @@ struct export_order {
   std::optional<stream_handle> consumer;  // if empty, the calling thread waits
 };
 
-// The base of Buffer and Array. The GIL guards it.
+// The base of Buffer and Array. Methods and as_memory() guard it.
 struct memory_object : instance, held_memory {
   bool closed = false;
   bool keeps_export = false;  // `keep` is a held_export
-  intrusive_ptr<ref_counted>
-      lent;  // keeps memory exported by __cuda_array_interface__ after close()
+  // After close(), this keeps memory that __cuda_array_interface__ has exported.
+  intrusive_ptr<ref_counted> lent;
 
   // The object that an Array describes, and how to ask for that object's stream. A Buffer has
   // neither.
@@ -101,10 +101,12 @@ struct array_object : memory_object {
   bool cuda = false;
 };
 
-[[gnu::always_inline]] inline memory_object* as_memory(state& module, PyObject* object) noexcept {
+// Null unless the object is a Buffer or an Array.
+[[gnu::always_inline]] inline guarded<memory_object> as_memory(state& module,
+                                                               PyObject* object) noexcept {
   const PyTypeObject* const type = Py_TYPE(object);
   const bool ours = type == module.type(cls::buffer) || type == module.type(cls::array);
-  return ours ? &as<memory_object>(object) : nullptr;
+  return guarded(ours ? &as<memory_object>(object) : nullptr);
 }
 
 // __array__, so that NumPy does not quietly wrap device memory as an array of one object.

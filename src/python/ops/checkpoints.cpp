@@ -60,8 +60,9 @@ ref shared_bytes(state& module, PyObject* objects, PyObject* count) {
   std::vector<ref> held;
   std::vector<const view*> arrays;
   for_each_item(objects, [&](ref item) {
-    const auto* const array = as_if<array_object>(module, item.get());
+    const guarded array(as_if<array_object>(module, item.get()));
     if (!array) refuse_type("an item", "an Array", item.get());
+    array->locate_gpu();  // after which no thread changes the view
     arrays.push_back(&array->array);
     held.push_back(std::move(item));
   });

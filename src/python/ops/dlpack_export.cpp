@@ -40,7 +40,7 @@ struct managed {
   static void destroy(Tensor* self) noexcept {
     delete static_cast<managed*>(self->manager);
     // The consumer's `del` should give an export back at once, as it would without us in between.
-    if (deferred::python.pending() && has_gil()) run_python_releases();
+    if (python_releases_pending() && has_gil()) run_python_releases();
     run_deferred_soon();
   }
 

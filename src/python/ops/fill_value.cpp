@@ -70,7 +70,7 @@ void read_integer(PyObject* value, const view& dst, pattern& out) {
                                              pattern& out) {
   view described;
   imported got{described, {}};
-  memory_object* const ours = as_memory(module, value);
+  const auto ours = as_memory(module, value);
   intrusive_ptr<ref_counted> keep;
   if (ours) {
     ours->locate_gpu();

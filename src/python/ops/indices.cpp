@@ -73,7 +73,7 @@ void read_array(const view& array, const char* name, ssize_array& out) {
 void read_indices(state& module, PyObject* object, const char* name, ssize_array& out) {
   const bool is_plain =
       PyList_CheckExact(object) || PyTuple_CheckExact(object) || PyRange_Check(object);
-  if (memory_object* const ours = as_memory(module, object)) {
+  if (const auto ours = as_memory(module, object)) {
     ours->locate_gpu();
     const intrusive_ptr<ref_counted> keep =
         on_gpu(ours->array.kind) ? intrusive_ptr<ref_counted>() : ours->begin_export({}).keep;

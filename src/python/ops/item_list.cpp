@@ -16,6 +16,7 @@ item_list::item_list(state& module, PyObject* iterable, const char* name)
     : module_(module), iterable_(iterable), name_(name) {
   const bool is_list = PyList_CheckExact(iterable);
   if (is_list || PyTuple_CheckExact(iterable)) [[likely]] {
+    const object_guard guard(is_list ? iterable : nullptr);
     const Py_ssize_t count = Py_SIZE(iterable);
     check_piece_count(static_cast<std::size_t>(count));
     items_.reserve(static_cast<std::size_t>(count));
@@ -56,17 +57,25 @@ void item_list::join_into(std::byte* out) const noexcept {
 }
 
 void item_list::compare_with_iterable() const {
-  const bool is_list = PyList_CheckExact(iterable_);
-  const auto length = is_list ? static_cast<std::size_t>(Py_SIZE(iterable_)) : size();
-  for (std::size_t i = 0; i < std::max(length, size()); ++i) {
-    if (i == std::min(length, size()) ||
-        (is_list && PyList_GetItem(iterable_, static_cast<Py_ssize_t>(i)) != items_[i].get())) {
-      fail(failure::value, piece_label(name_, i), ": the list changed while it was being read");
-    }
-    const auto* const buffer = as_if<buffer_object>(module_, items_[i].get());
+  const std::size_t changed = PyList_CheckExact(iterable_) ? first_change() : no_change;
+  for (std::size_t i = 0; i < std::min(size(), changed); ++i) {
+    const guarded buffer(as_if<buffer_object>(module_, items_[i].get()));
     if (buffer && buffer->closed)
       fail(failure::value, piece_label(name_, i), ": the Buffer is closed");
   }
+  if (changed != no_change)
+    fail(failure::value, piece_label(name_, changed), ": the list changed while it was being read");
+}
+
+std::size_t item_list::first_change() const noexcept {
+  const object_guard guard(iterable_);
+  const auto length = static_cast<std::size_t>(Py_SIZE(iterable_));
+  std::size_t i = 0;
+  while (i < std::min(length, size()) &&
+         PyList_GetItem(iterable_, static_cast<Py_ssize_t>(i)) == items_[i].get()) {
+    ++i;
+  }
+  return i == length && i == size() ? no_change : i;
 }
 
 }  // namespace devbuf::python

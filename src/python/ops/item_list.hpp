@@ -43,7 +43,11 @@ class item_list : immovable {
   void compare_with_iterable() const;
 
  private:
+  static constexpr std::size_t no_change = SIZE_MAX;
+
   void iterate();
+  // Where the list now differs from the snapshot.
+  std::size_t first_change() const noexcept;
 
   state& module_;
   PyObject* iterable_;

@@ -6,7 +6,7 @@ namespace devbuf::python {
 
 bool is_operand(state& module, PyObject* object) {
   if (as_memory(module, object) || PyCapsule_CheckExact(object) ||
-      module.imports->types.hints_for(module, object).any()) {
+      caches_of(module).types.hints_for(module, object).any()) {
     return true;
   }
   return std::ranges::any_of(
@@ -28,7 +28,7 @@ std::optional<stream_handle> operand_reader::begin_use(memory_object& kept) {
 
 operand operand_reader::read_foreign(role side, PyObject* object) {
   if (can_borrow(object)) return {&borrow_bytes(side, object)};
-  if (memory_object* const ours = as_memory(module_, object)) {
+  if (const auto ours = as_memory(module_, object)) {
     const auto producer = begin_use(*ours);
     return {&ours->array, intrusive_ptr<ref_counted>::retain(ours->keep_for_work()), producer};
   }

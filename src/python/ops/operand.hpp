@@ -22,13 +22,14 @@ class operand_reader {
 
   // The view is valid until the next operand on that side, while the caller holds the object.
   [[gnu::always_inline]] operand read(role side, PyObject* object) {
-    const memory_object* const ours = plain_memory(object);
-    return ours ? operand{&ours->array, ours->keep} : read_foreign(side, object);
+    if (const auto ours = as_memory(module_, object); ours && ours->is_plain())
+      return {&ours->array, ours->keep};
+    return read_foreign(side, object);
   }
 
   // The same, into a request.
   [[gnu::always_inline]] const view& add(request& work, role side, PyObject* object) {
-    if (const memory_object* const ours = plain_memory(object)) {
+    if (const auto ours = as_memory(module_, object); ours && ours->is_plain()) {
       work.add(side, ours->array, ours->keep.get());
       return ours->array;
     }
@@ -94,12 +95,6 @@ class operand_reader {
   bool has_tensors() noexcept { return foreign_ && !tensors().empty(); }
   view& described(role side) noexcept {
     return foreign_.get().described[static_cast<std::size_t>(side)];
-  }
-
-  // The object, if it is a Buffer or an Array that can be used as it is. Otherwise null.
-  [[gnu::always_inline]] const memory_object* plain_memory(PyObject* object) const noexcept {
-    const memory_object* const ours = as_memory(module_, object);
-    return ours && ours->is_plain() ? ours : nullptr;
   }
 
   // A short bytes object is always read before the call returns, so it needs no hold.

@@ -10,7 +10,7 @@ namespace {
 
 // Reading one argument can run code that closes another.
 [[gnu::always_inline]] inline void check_still_open(state& module, PyObject* object) {
-  if (const auto* const buffer = as_if<buffer_object>(module, object)) buffer->check_open();
+  if (const guarded buffer(as_if<buffer_object>(module, object)); buffer) buffer->check_open();
 }
 
 }  // namespace

@@ -21,10 +21,10 @@ bool is_own_stream(const held_export& tensor, int ordinal, consumer user) {
 }
 
 ref torch_stream_for(state& module, stream_handle handle, int ordinal) {
-  ref& known = module.imports->torch_streams;
+  ref& known = caches_of(module).torch_streams;
   if (!known) known = steal(PyDict_New());
   const ref key = to_python(handle);
-  if (PyObject* const found = PyDict_GetItem(known.get(), key.get())) return ref::borrow(found);
+  if (ref found = dict_item(known.get(), key.get())) return found;
   const ref cuda = steal_from([] { return PyImport_ImportModule("torch.cuda"); });
   ref made = call_method(cuda.get(), "ExternalStream", key.get(), to_python(ordinal).get());
   check(PyDict_SetItem(known.get(), key.get(), made.get()));
@@ -34,9 +34,10 @@ ref torch_stream_for(state& module, stream_handle handle, int ordinal) {
 // record_stream() is a method of tensors. The one that we hold will not do if it has been given
 // another storage since, or if it is of a subclass that may intercept the call.
 PyObject* tensor_over_storage(state& module, held_export& held) {
-  if (held.stand_in) return held.stand_in.get();
   PyObject* const tensor = held.object.get();
-  if (!module.imports->types.hints_for(module, tensor).custom_tensor &&
+  const object_guard guard(tensor);
+  if (held.stand_in) return held.stand_in.get();
+  if (!caches_of(module).types.hints_for(module, tensor).custom_tensor &&
       call_method(tensor, module[word::untyped_storage]).get() == held.extra.get()) {
     return tensor;
   }

@@ -15,8 +15,8 @@ class fields {
 
   // Null if it is absent or None.
   ref optional(word key) const {
-    PyObject* const value = PyDict_GetItem(dict_, module_[key]);
-    return ref::borrow(value == Py_None ? nullptr : value);
+    ref value = dict_item(dict_, module_[key]);
+    return value.get() == Py_None ? ref() : std::move(value);
   }
 
   ref required(word key) const {

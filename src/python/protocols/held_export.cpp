@@ -4,7 +4,8 @@ namespace devbuf::python {
 namespace {
 
 // Released objects that wait for reuse. They hold no Python objects, and the GIL guards the list.
-constexpr std::size_t most_spares = 16384;
+// Without a GIL it stays empty, since malloc's own cache for each thread is quicker than a lock.
+constexpr std::size_t most_spares = free_threaded ? 0 : 16384;
 constinit intrusive_list<held_export> spare_list;
 constinit std::size_t spares = 0;
 

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "core/base/address.hpp"
-#include "core/base/deferred_release.hpp"
 #include "core/base/intrusive_list.hpp"
+#include "python/binding/python_releases.hpp"
 #include "python/binding/ref.hpp"
 #include "python/protocols/dlpack_abi.hpp"
 
@@ -28,7 +28,7 @@ struct storage_watch {
 };
 
 // The Python references behind one imported array. Any thread may retain and release it, but its
-// fields need the GIL. So after the last release they are dropped from deferred::python.
+// fields need the GIL. So after the last release dropping them is deferred.
 class held_export final : public ref_counted,
                           public list_node<held_export>,
                           private deferred_release {
@@ -50,12 +50,14 @@ class held_export final : public ref_counted,
   // Only for a PyTorch tensor. `watch` never changes once it is set, so any thread may read it.
   storage_watch watch;
   const dlpack::exchange_api* exchange = nullptr;  // tells its current stream; may be null
-  ref stand_in;  // a plain tensor over the storage, made if `object` will not do for record_stream
+  // A plain tensor over the storage, made if `object` will not do for record_stream. The guard of
+  // `object` covers it.
+  ref stand_in;
 
   Py_buffer buffer{};
 
  private:
-  void dispose() noexcept override { deferred::python.add(*this); }
+  void dispose() noexcept override { defer_python_release(*this); }
   void clean_up() noexcept override;
 };
 

@@ -20,7 +20,7 @@ class importer {
     if (hints_.torch) return import_tensor();
     if (!try_hinted()) try_the_rest();
     view& array = out_.array;
-    if (hints_.ndarray) module_.imports->ndarrays.learn(object_, out_);
+    if (hints_.ndarray) caches_of(module_).ndarrays.learn(object_, out_);
     if (hints_.signed_bytes && array.type.itemsize == 1) array.untyped = true;
     if (!array.readonly &&
         (array.type.kind == element::record || array.type.kind == element::opaque)) {
@@ -50,7 +50,7 @@ class importer {
     hints_.dlpack = !tried.dlpack;
     hints_.array_interface = !tried.array_interface;
     if (try_hinted()) return;
-    hints_ = module_.imports->types.refresh(module_, object_);
+    hints_ = caches_of(module_).types.refresh(module_, object_);
     if (hints_.exchange && hints_.exchange != tried.exchange && attempt(&importer::by_exchange_api))
       return;
     if (unusable_) std::rethrow_exception(unusable_);
@@ -146,7 +146,7 @@ class importer {
       explain_tensor(module_, object_);
       throw;
     }
-    adopt_tensor(module_, module_.imports->storages, module_.imports->negation, object_, hints_,
+    adopt_tensor(module_, caches_of(module_).storages, caches_of(module_).negation, object_, hints_,
                  out_);
   }
 
@@ -173,7 +173,7 @@ bool try_plain_tensor(state& module, PyObject* tensor, const type_hints& hints, 
     out.clear();
     return false;
   }
-  adopt_tensor(module, module.imports->storages, module.imports->negation, tensor, hints, out);
+  adopt_tensor(module, caches_of(module).storages, caches_of(module).negation, tensor, hints, out);
   return true;
 }
 
@@ -185,8 +185,8 @@ void import_foreign(state& module, PyObject* object, imported& out) {
     out.keep = held_export::make(object);
     return;
   }
-  const type_hints hints = module.imports->types.hints_for(module, object);
-  if (hints.ndarray && module.imports->ndarrays.read(object, out)) return;
+  const type_hints hints = caches_of(module).types.hints_for(module, object);
+  if (hints.ndarray && caches_of(module).ndarrays.read(object, out)) return;
   if (hints.is_plain_tensor() && try_plain_tensor(module, object, hints, out)) return;
   importer(module, object, hints, out).run();
 }

@@ -9,7 +9,7 @@ namespace devbuf::python {
 
 // For objects whose type is exactly numpy.ndarray. Holding the array is as safe as holding its
 // export, which is only a reference too. The first array of each dtype goes through a protocol,
-// which teaches us the dtype and confirms the layout of NumPy's struct. The GIL guards it.
+// which teaches us the dtype and confirms the layout of NumPy's struct. See import_caches.
 class ndarray_reader {
  public:
   // False for a dtype that has not been learnt.

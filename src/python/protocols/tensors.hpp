@@ -10,7 +10,7 @@ namespace devbuf::python {
 
 // Where a storage object records its address and size. Reading them there costs nothing, and works
 // on a thread without the GIL. PyTorch does not publish the layout, so it is found by experiment,
-// once. If that fails, the storage's methods are called instead. The GIL guards it.
+// once. If that fails, the storage's methods are called instead. See import_caches.
 class storage_layout {
  public:
   // Sets `watch.start` and `watch.size` if it can, and returns the storage's bytes.
@@ -26,7 +26,7 @@ class storage_layout {
 };
 
 // Where a tensor records that it is lazily negated. Its is_neg() releases the GIL, and so takes a
-// quarter of the time of reading a tensor. This too is found by experiment, and the GIL guards it.
+// quarter of the time of reading a tensor. This too is found by experiment. See import_caches.
 class negation_flag {
  public:
   // Empty if the method must be asked. The tensor's is_neg must be PyTorch's own.

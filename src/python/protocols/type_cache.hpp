@@ -9,7 +9,7 @@
 
 namespace devbuf::python {
 
-// A small two-way cache, which the GIL guards. It holds a reference to each type, so that a new
+// A small two-way cache, in import_caches. It holds a reference to each type, so that a new
 // type cannot get the address of a cached one.
 class type_cache {
  public:

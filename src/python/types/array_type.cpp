@@ -103,7 +103,7 @@ PyGetSetDef* array_properties() noexcept {
 }  // namespace
 
 ref make_array(state& module, PyObject* object, bool ordered) {
-  if (memory_object* const ours = as_memory(module, object)) {
+  if (const auto ours = as_memory(module, object)) {
     auto made = derive_array(*ours);
     if (!ordered) made->query = {};
     return made;

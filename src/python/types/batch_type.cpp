@@ -10,7 +10,7 @@
 namespace devbuf::python {
 namespace {
 
-// A Batch. The GIL guards it, and a run takes references of its own to both members.
+// A Batch. A run takes references of its own to both members, since another thread may close it.
 struct batch_object : instance {
   static constexpr cls type_id = cls::batch;
   intrusive_ptr<prepared_batch> prepared;  // null once it is closed
@@ -28,15 +28,15 @@ class keeping_reader {
  public:
   explicit keeping_reader(state& module) : module_(module) {}
 
-  // The result lives as long as this reader.
+  // The result lives as long as this reader. The caller guards the object while it uses that.
   memory_object& keep(PyObject* object) {
-    memory_object* ours = as_memory(module_, object);
-    if (ours && ours->is_plain()) {
+    if (const auto ours = as_memory(module_, object); ours && ours->is_plain()) {
       kept_.push_back(ref::borrow(object));
       return *ours;
     }
     // It is a new Array even for one of ours, so that closing a Buffer does not close this.
-    ours = &as<array_object>(kept_.emplace_back(make_array(module_, object, true)).get());
+    auto* const ours =
+        &as<array_object>(kept_.emplace_back(make_array(module_, object, true)).get());
     ours->locate_gpu();
     ours->holder();
     if (!ours->is_plain()) check(PyList_Append(watched.get(), ours->object()));
@@ -62,6 +62,7 @@ struct kept_list {
   const view& add_to(request& work, keeping_reader& reader, role side, std::size_t i) const {
     try {
       check(park_on_exit(PyErr_CheckSignals));
+      const object_guard guard(items[i]);
       const memory_object& kept = reader.keep(items[i]);
       if (side == role::destination) check_destination(kept.array);
       work.add(side, kept.array, kept.keep_for_work());
@@ -73,9 +74,10 @@ struct kept_list {
 };
 
 void add_fill(state& module, prepared_batch& batch, keeping_reader& reader, PyObject* pair) {
-  if ((!PyTuple_Check(pair) && !PyList_Check(pair)) || Py_SIZE(pair) != 2)
-    refuse_type("it", "a (dst, value) pair", pair);
-  const ref both = steal_from([&] { return PySequence_Tuple(pair); });
+  const bool is_sequence = PyTuple_Check(pair) || PyList_Check(pair);
+  const ref both = is_sequence ? steal_from([&] { return PySequence_Tuple(pair); }) : ref();
+  if (!both || Py_SIZE(both.get()) != 2) refuse_type("it", "a (dst, value) pair", pair);
+  const object_guard guard(PyTuple_GetItem(both.get(), 0));
   const memory_object& dst = reader.keep(PyTuple_GetItem(both.get(), 0));
   check_destination(dst.array);
   pattern value;
@@ -149,8 +151,8 @@ void leave_batch(batch_object& self, PyObject* /*type*/, PyObject* /*value*/,
 
 Py_ssize_t batch_length(PyObject* object) noexcept {
   auto& self = as<batch_object>(object);
-  return entry<Py_ssize_t>(*self.module, "len", -1,
-                           [&] { return static_cast<Py_ssize_t>(self.open().size()); });
+  return method_entry(
+      object, "len", [&] { return static_cast<Py_ssize_t>(self.open().size()); }, Py_ssize_t{-1});
 }
 
 std::string batch_repr(batch_object& self) {

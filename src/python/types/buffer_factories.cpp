@@ -74,7 +74,7 @@ fresh<buffer_object> wrap(state& module, PyObject* object) {
   const stream_choice no_stream;
   view described;
   imported got{described, {&no_stream}};
-  memory_object* const ours = as_memory(module, object);
+  const auto ours = as_memory(module, object);
   if (ours) {
     got.producer = ours->ask_producer(got.user);
   } else {
@@ -160,14 +160,14 @@ ref buffer_from_address(class_state owner_class, PyObject* pointer, PyObject* nb
   made->array.set_bytes(start, size);
   made->array.measure();
   // A Buffer's own memory is held, so that closing it cannot pull the memory away.
-  if (memory_object* const ours = as_memory(owner_class.module, owner_object)) {
+  if (const auto ours = as_memory(owner_class.module, owner_object)) {
     made->hold_memory_of(*ours);
   } else {
     state& module = owner_class.module;
     intrusive_ptr<held_export> held = held_export::make(owner_object);
-    if (const type_hints hints = module.imports->types.hints_for(module, owner_object);
+    if (const type_hints hints = caches_of(module).types.hints_for(module, owner_object);
         hints.torch) {
-      adopt_owner(module, module.imports->storages, hints, made->array.span(), *held);
+      adopt_owner(module, caches_of(module).storages, hints, made->array.span(), *held);
     }
     made->hold(std::move(held));
   }

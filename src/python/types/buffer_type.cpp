@@ -79,8 +79,9 @@ const view& open_view(const buffer_object& self) {
 
 Py_ssize_t buffer_length(PyObject* object) noexcept {
   auto& self = as<buffer_object>(object);
-  return entry<Py_ssize_t>(*self.module, "len", -1,
-                           [&] { return static_cast<Py_ssize_t>(open_view(self).nbytes); });
+  return method_entry(
+      object, "len", [&] { return static_cast<Py_ssize_t>(open_view(self).nbytes); },
+      Py_ssize_t{-1});
 }
 
 std::string buffer_repr(buffer_object& self) {

@@ -130,6 +130,7 @@ ref drain(completion_queue_object& self) {
 }  // namespace
 
 void completion_queue_object::cancel(std::size_t key) {
+  const object_guard guard(object());
   const auto found = waits.find(key);
   if (found == waits.end() || !found->second.receipt.queued) return;
   without_gil([queued = found->second.receipt.queued](cancel_token&) { queued->cancel(); });

@@ -9,7 +9,7 @@
 namespace devbuf::python {
 
 // One event loop's pending waits, each under a key that the caller chose. Only that loop's thread
-// uses it, so it has no lock.
+// is meant to use it.
 struct completion_queue_object : instance {
   static constexpr cls type_id = cls::completion_queue;
 
@@ -24,6 +24,7 @@ struct completion_queue_object : instance {
   template <class Start>
   bool begin(PyObject* key_object, Start start) {
     const std::size_t key = to_size(key_object, "key");
+    const object_guard guard(object());
     intrusive_ptr<completion_handler> handler = handler_for(key);
     wait& pending = waits[key];
     try {
@@ -40,10 +41,9 @@ struct completion_queue_object : instance {
 
   intrusive_ptr<completion_handler> handler_for(std::size_t key) const;
 
-  intrusive_ptr<ref_counted>
-      // A completion_buffer. It is counted apart, since the driver may signal it after the loop is
-      // gone.
-      buffer;
+  // A completion_buffer. It is counted apart, since the driver may signal it after the loop is
+  // gone.
+  intrusive_ptr<ref_counted> buffer;
   std::unordered_map<std::size_t, wait> waits;
 };
 

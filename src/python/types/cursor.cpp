@@ -28,7 +28,7 @@ class private_stream {
   intrusive_ptr<stream> stream_;
 };
 
-// The GIL guards all but `own`.
+// Its methods guard all but `own`.
 struct cursor_object : instance {
   static constexpr cls type_id = cls::cursor;
   ref memory;  // an Array

@@ -40,7 +40,7 @@ ref map_shared(state& module, PyObject* number, PyObject* encoded) {
   return made;
 }
 
-// The next two make again what was sent, over a Buffer of all the memory.
+// The next two make again what was sent, over a Buffer of all the memory, which they guard.
 
 buffer_object& whole_from(state& module, PyObject* object, std::size_t offset, std::size_t size) {
   auto* const whole = as_if<buffer_object>(module, object);
@@ -54,6 +54,7 @@ ref shared_buffer(state& module, PyObject* object, PyObject* offset, PyObject* n
                   PyObject* readonly, PyObject* first) {
   const std::size_t start = to_size(offset, "offset");
   const std::size_t size = to_size(nbytes, "nbytes");
+  const object_guard guard(object);
   buffer_object& whole = whole_from(module, object, start, size);
   auto made = buffer_over(module, whole.array, start, size);
   made->hold_memory_of(whole);
@@ -65,6 +66,7 @@ ref shared_buffer(state& module, PyObject* object, PyObject* offset, PyObject* n
 ref shared_array(state& module, PyObject* object, PyObject* offset, PyObject* type, PyObject* shape,
                  PyObject* strides, PyObject* readonly) {
   const std::size_t start = to_size(offset, "offset");
+  const object_guard guard(object);
   buffer_object& whole = whole_from(module, object, 0, 0);
   auto made = derive_array(whole);
   made->array.data += start;
@@ -77,7 +79,7 @@ ref shared_array(state& module, PyObject* object, PyObject* offset, PyObject* ty
 // The arguments of shared_buffer() or shared_array(), or None if the memory is not shareable. The
 // first is the Allocation, which the receiver gets as a Buffer of all the memory.
 ref arguments_to_send(state& module, PyObject* object) {
-  memory_object* const ours = as_memory(module, object);
+  const auto ours = as_memory(module, object);
   if (!ours || !ours->shared) return none();
   const std::size_t offset = prepare_to_send(*ours);
   const view& array = ours->array;

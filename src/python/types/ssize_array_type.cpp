@@ -10,7 +10,8 @@
 namespace devbuf::python {
 namespace {
 
-// The GIL guards it. `values` is never resized after construction, so exports stay valid.
+// `values` is never resized after construction, so exports stay valid. Its items are the user's
+// data, which any export can write, so reading one takes no guard.
 struct ssize_array_object : instance {
   static constexpr cls type_id = cls::ssize_array;
   ssize_array values;
@@ -28,8 +29,9 @@ void read_values(PyObject* iterable, ssize_array& out) {
   const bool is_list = PyList_CheckExact(iterable);
   if (is_list || PyTuple_CheckExact(iterable)) {
     out.reserve(static_cast<std::size_t>(Py_SIZE(iterable)));
-    for (Py_ssize_t i = 0; i < Py_SIZE(iterable); ++i) {
-      const ref item = ref::borrow((is_list ? PyList_GetItem : PyTuple_GetItem)(iterable, i));
+    for (Py_ssize_t i = 0; is_list || i < Py_SIZE(iterable); ++i) {
+      const ref item = is_list ? list_item(iterable, i) : ref::borrow(PyTuple_GetItem(iterable, i));
+      if (!item) break;
       out.push_back(to_ssize(item.get(), "an item"));
     }
     return;
@@ -110,6 +112,7 @@ ref get(self_type& self, PyObject* key) {
 int set(PyObject* object, PyObject* key, PyObject* value) noexcept {
   auto& self = as<self_type>(object);
   return entry(*self.module, ssize_array_class, -1, [&] {
+    const object_guard guard(object);
     if (!value) fail(failure::type, "its length is fixed, so items cannot be deleted");
     const selection chosen = select(self, key);
     ssize_array given;
@@ -160,6 +163,7 @@ int export_values(PyObject* object, Py_buffer* out, int flags) noexcept {
   auto& self = as<self_type>(object);
   out->obj = nullptr;
   return entry(*self.module, ssize_array_class, -1, [&] {
+    const object_guard guard(object);
     if (view& array = self.exported; array.shape.empty()) {
       array.data = address_of(self.values.data());
       array.type = {.itemsize = sizeof(Py_ssize_t), .kind = element::signed_int};

@@ -97,15 +97,18 @@ ref wrap_stream(class_state owner_class, PyObject* object, PyObject* spec) {
   return made;
 }
 
+ref wait_for(state& module) {
+  const object_guard guard(module[cls::stream].get());
+  if (!module.wait_for) {
+    const ref glue = steal_from([] { return PyImport_ImportModule("devbuf._completions"); });
+    module.wait_for = attribute(glue.get(), "wait_for");
+  }
+  return module.wait_for;
+}
+
 PyObject* await_in_asyncio(PyObject* self) noexcept {
   state& module = *as<instance>(self).module;
-  return entry(module, "await", [&] {
-    if (!module.wait_for) {
-      const ref glue = steal_from([] { return PyImport_ImportModule("devbuf._completions"); });
-      module.wait_for = attribute(glue.get(), "wait_for");
-    }
-    return call(module.wait_for.get(), self);
-  });
+  return entry(module, "await", [&] { return call(wait_for(module).get(), self); });
 }
 
 void add_stream_type(PyObject* module) {

@@ -1,0 +1,44 @@
+#include "python/binding/python_releases.hpp"
+
+#include "python/binding/ref.hpp"
+
+namespace devbuf::python {
+namespace {
+
+// How many Python releases this thread is inside.
+constinit thread_local int releasing = 0;
+
+void run_common_list(bool nested) noexcept {
+  nested ? deferred::python.run_new() : deferred::python.run_all();
+}
+
+void run_both_lists(bool nested) noexcept {
+  do {
+    this_thread.list.run();
+    if (!deferred::python.pending() && release_runners == 0) continue;
+    // The list needs the lock of some object that lasts. Like the GIL, it is given up by a
+    // destructor that blocks.
+    const object_guard guard(Py_Ellipsis);
+    ++release_runners;
+    run_common_list(nested);
+    --release_runners;
+  } while (this_thread.list.pending());
+}
+
+}  // namespace
+
+void run_python_releases() noexcept {
+  // Each link in a chain of exports would nest once more. The level above runs what is left.
+  constexpr int deepest = 16;
+  if (releasing == deepest) return;
+  const bool raising = PyErr_Occurred() != nullptr;
+  saved_exception current = raising ? saved_exception::fetch() : saved_exception();
+  const bool nested = releasing++ != 0;
+  free_threaded ? run_both_lists(nested) : run_common_list(nested);
+  --releasing;
+  if (raising) current.restore();
+}
+
+bool in_python_release() noexcept { return releasing != 0; }
+
+}  // namespace devbuf::python

@@ -1,0 +1,25 @@
+// What is remembered from one import to the next.
+#pragma once
+
+#include "python/protocols/ndarray.hpp"
+#include "python/protocols/tensors.hpp"
+#include "python/protocols/type_cache.hpp"
+
+namespace devbuf::python {
+
+// The module has one, which the GIL guards. On free-threaded Python each thread has its own.
+struct import_caches {
+  type_cache types;
+  ndarray_reader ndarrays;
+  negation_flag negation;
+  storage_layout storages;
+  ref torch_streams;  // a dict of PyTorch's stream objects for our lasting streams, by handle
+};
+
+import_caches& this_threads_caches();
+
+[[gnu::always_inline]] inline import_caches& caches_of(state& module) {
+  return free_threaded ? this_threads_caches() : *module.imports;
+}
+
+}  // namespace devbuf::python
