@@ -4,6 +4,8 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <cstdint>
+
 namespace devbuf::host {
 namespace {
 
@@ -49,9 +51,14 @@ void touch_every(std::size_t step, extent bytes) noexcept {
 // request, if it has a page already. The pages are touched rather than populated by madvise, which
 // would hold up every other thread's mmap meanwhile.
 void populate_shared(extent bytes) noexcept {
-  touch_every(huge_page, bytes);
-  if (madvise(host_pointer(bytes.low), bytes.size(), collapse) == 0) return;
-  touch_every(static_cast<std::size_t>(getpagesize()), bytes);
+  const auto page = static_cast<std::size_t>(getpagesize());
+  // A collapse makes pages as large as one page table maps: 512 MiB, if pages are 64 KiB. It would
+  // find none in our range, and report success.
+  if (page / sizeof(std::uint64_t) * page == huge_page) {
+    touch_every(huge_page, bytes);
+    if (madvise(host_pointer(bytes.low), bytes.size(), collapse) == 0) return;
+  }
+  touch_every(page, bytes);
 }
 
 void trim_heap() noexcept {

@@ -70,8 +70,14 @@ def test_values_are_pytorchs(real_gpu, to, source):
     assert ours[~nan].tobytes() == theirs[~nan].tobytes()
 
 
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="sets x86's control register")
+# Which word of a fenv_t holds the modes, and the bits that make subnormals zero and round towards
+# zero. Arm's also drop NaNs' payloads and choose another float16.
+ODD_MODES = {"x86_64": (7, 0x8040 | 0x6000), "aarch64": (0, 0x1F << 22)}
+
+
+@pytest.mark.skipif(platform.machine() not in ODD_MODES, reason="sets the control register")
 def test_threads_floating_point_mode_is_neither_heeded_nor_changed():
+    word, modes = ODD_MODES[platform.machine()]
     libm, usual = ctypes.CDLL("libm.so.6"), (ctypes.c_uint * 8)()
     values = {
         to: values_of(source)
@@ -80,14 +86,14 @@ def test_threads_floating_point_mode_is_neither_heeded_nor_changed():
     expected = {to: cast(it, to, "cpu").tobytes() for to, it in values.items()}
     libm.fegetenv(usual)
     odd, after = (ctypes.c_uint * 8)(*usual), (ctypes.c_uint * 8)()
-    odd[7] |= 0x8040 | 0x6000  # subnormals are zero, and rounding is towards zero
+    odd[word] |= modes
     libm.fesetenv(odd)
     try:
         actual = {to: cast(it, to, "cpu").tobytes() for to, it in values.items()}
         libm.fegetenv(after)
     finally:
         libm.fesetenv(usual)
-    assert actual == expected and after[7] >> 6 == odd[7] >> 6
+    assert actual == expected and after[word] >> 6 == odd[word] >> 6
 
 
 def test_every_other_pair_is_refused():

@@ -8,6 +8,8 @@
 
 namespace devbuf {
 
+// The unit in which large host memory is aligned and faulted in. It is a huge page where pages are
+// 4 KiB. Where they are 64 KiB, it is a run of pages that can share one TLB entry.
 inline constexpr std::size_t huge_page = std::size_t{2} << 20;
 
 // It is filled in once, when the module is imported. Any thread may call.

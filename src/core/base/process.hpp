@@ -27,7 +27,7 @@ inline void relax_cpu() noexcept {
 #ifdef __x86_64__
   __builtin_ia32_pause();
 #elif defined(__aarch64__)
-  asm volatile("yield");
+  asm volatile("isb");  // `yield` takes no time at all on server cores
 #endif
 }
 

@@ -9,14 +9,18 @@
 
 #ifdef __x86_64__
 #include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
 #endif
 
 namespace devbuf {
 namespace {
 
+// stream_lines() writes whole cache lines; `dst` is aligned to one. Call it only if can_stream().
 #ifdef __x86_64__
 
-// Writes whole cache lines; `dst` is aligned to one.
+bool can_stream() noexcept { return __builtin_cpu_supports("avx2"); }
+
 [[gnu::target("avx2")]] void stream_lines(std::byte* dst, const std::byte* src,
                                           std::size_t size) noexcept {
   const address ahead = address_of(src) + tuning.lookahead;
@@ -31,9 +35,34 @@ namespace {
   }
 }
 
+#elif defined(__aarch64__)
+
+bool can_stream() noexcept { return true; }
+
+void stream_lines(std::byte* dst, const std::byte* src, std::size_t size) noexcept {
+  using line = std::byte[cache_line];
+  const address ahead = address_of(src) + tuning.lookahead;
+  for (std::size_t i = 0; i < size; i += cache_line) {
+    __builtin_prefetch(host_pointer(ahead + i), 0, 2);
+    const auto* const from = reinterpret_cast<const std::uint8_t*>(src + i);
+    // GCC has no intrinsic for the non-temporal store. The output tells it which bytes change.
+    asm("stnp %q2, %q3, [%1]\n\tstnp %q4, %q5, [%1, #32]"
+        : "=m"(*reinterpret_cast<line*>(dst + i))
+        : "r"(dst + i), "w"(vld1q_u8(from)), "w"(vld1q_u8(from + 16)), "w"(vld1q_u8(from + 32)),
+          "w"(vld1q_u8(from + 48)));
+  }
+}
+
+#else
+
+bool can_stream() noexcept { return false; }
+void stream_lines(std::byte*, const std::byte*, std::size_t) noexcept {}
+
+#endif
+
 bool try_streaming(std::byte* dst, const std::byte* src, std::size_t size) noexcept {
   constexpr std::size_t shortest = 4 * cache_line;
-  if (size < shortest || !__builtin_cpu_supports("avx2")) return false;
+  if (size < shortest || !can_stream()) return false;
   const std::size_t head = -address_of(dst) % cache_line;
   const std::size_t body = (size - head) / cache_line * cache_line;
   std::memcpy(dst, src, head);
@@ -41,9 +70,6 @@ bool try_streaming(std::byte* dst, const std::byte* src, std::size_t size) noexc
   std::memcpy(dst + head + body, src + head + body, size - head - body);
   return true;
 }
-#else
-bool try_streaming(std::byte*, const std::byte*, std::size_t) noexcept { return false; }
-#endif
 
 // A constant width turns each memcpy into a move or two.
 template <std::size_t Width>
@@ -79,6 +105,8 @@ bool use_wide_vectors() noexcept {
 #ifdef __x86_64__
   return tuning.wide_vectors != 0 && __builtin_cpu_supports("avx2") &&
          __builtin_cpu_supports("f16c");
+#elif defined(__aarch64__)
+  return tuning.wide_vectors != 0;
 #else
   return false;
 #endif
@@ -108,6 +136,7 @@ void copy_strided(const strided_layout& dst, const strided_layout& src, std::siz
   for_each_rows(dst, src, begin, end, [how](const rows& part) { copy_rows(part, how); });
 }
 
+// Arm orders its streaming stores like any others, so the release that publishes them is enough.
 void finish_stores([[maybe_unused]] stores how) noexcept {
 #ifdef __x86_64__
   if (how == stores::streaming) _mm_sfence();

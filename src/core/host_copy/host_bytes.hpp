@@ -17,7 +17,8 @@ constexpr stores stores_for(std::size_t bytes, std::size_t streaming_min) noexce
   return bytes >= streaming_min ? stores::streaming : stores::cached;
 }
 
-// A function with this attribute may use AVX2 and F16C. Call it only if use_wide_vectors().
+// A function with this attribute may use AVX2 and F16C. Call it only if use_wide_vectors(). Every
+// aarch64 processor has NEON, so there the attribute is empty.
 #ifdef __x86_64__
 #define DEVBUF_WIDE_VECTORS gnu::target("avx2,f16c")
 #else

@@ -9,6 +9,8 @@
 
 #ifdef __x86_64__
 #include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
 #endif
 
 namespace devbuf {
@@ -45,6 +47,23 @@ template <scalar To, scalar From>
     for (; i + 8 <= count; i += 8) {
       const __m128i halves = _mm_loadu_si128(reinterpret_cast<const __m128i*>(src + 2 * i));
       _mm256_storeu_ps(reinterpret_cast<float*>(dst + 4 * i), _mm256_cvtph_ps(halves));
+    }
+  }
+#elif defined(__aarch64__)
+  // So does NEON. The loads and stores are of bytes, since neither side need be aligned.
+  [[maybe_unused]] auto* const to = reinterpret_cast<std::uint8_t*>(dst);
+  [[maybe_unused]] const auto* const from = reinterpret_cast<const std::uint8_t*>(src);
+  if constexpr (To == scalar::float16 && From == scalar::float32) {
+    for (; i + 8 <= count; i += 8) {
+      const float32x4_t low = vreinterpretq_f32_u8(vld1q_u8(from + 4 * i));
+      const float32x4_t high = vreinterpretq_f32_u8(vld1q_u8(from + 4 * i + 16));
+      vst1q_u8(to + 2 * i, vreinterpretq_u8_f16(vcvt_high_f16_f32(vcvt_f16_f32(low), high)));
+    }
+  } else if constexpr (To == scalar::float32 && From == scalar::float16) {
+    for (; i + 8 <= count; i += 8) {
+      const float16x8_t halves = vreinterpretq_f16_u8(vld1q_u8(from + 2 * i));
+      vst1q_u8(to + 4 * i, vreinterpretq_u8_f32(vcvt_f32_f16(vget_low_f16(halves))));
+      vst1q_u8(to + 4 * i + 16, vreinterpretq_u8_f32(vcvt_high_f32_f16(halves)));
     }
   }
 #endif
@@ -84,6 +103,10 @@ void host_converter::convert(address dst, address src, std::size_t count, conver
   if (!saved_) {
     std::fegetenv(&saved_.emplace());
     std::fesetenv(FE_DFL_ENV);
+#ifdef __aarch64__
+    // glibc leaves two modes as they were: one drops NaNs' payloads, and one redefines float16.
+    asm volatile("msr fpcr, xzr" ::: "memory");
+#endif
   }
   const convert_loop loop = loop_for(cast);
   const std::size_t dst_item = size_of(cast.to);

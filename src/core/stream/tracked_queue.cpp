@@ -200,7 +200,9 @@ void tracked_queue::record_fence() {
 void tracked_queue::make_external() {
   const std::scoped_lock guard(fencing_);
   external_ = true;
-  if (!holds_.empty()) record_fence();
+  // A call adds its holds and then reads the flag. Taking the hold queue's lock here means that
+  // either it sees the flag or we see its holds, however the processor orders memory.
+  if (!holds_.empty_under_lock()) record_fence();
 }
 
 void tracked_queue::collect() noexcept {
