@@ -11,8 +11,22 @@ from pathlib import Path
 from elftools.elf.elffile import ELFFile
 
 ROOT = Path(__file__).resolve().parents[1]
-EXTENSION = "devbuf/_native.abi3.so"
 MAX_BYTES = 1_000_000
+TAG = re.compile(r"-(?P<python>\w+-\w+)-manylinux_2_(?P<glibc>\d+)_(?P<processor>\w+)\.whl$")
+# The extension in each wheel that we make.
+EXTENSIONS = {
+    ("cp39-abi3", "x86_64"): "devbuf/_native.abi3.so",
+    ("cp39-abi3", "aarch64"): "devbuf/_native.abi3.so",
+    ("cp314-cp314t", "x86_64"): "devbuf/_native.cpython-314t-x86_64-linux-gnu.so",
+}
+# The processor's name in an ELF file, and the largest page that Linux has on it.
+PROCESSORS = {"x86_64": ("EM_X86_64", 4 << 10), "aarch64": ("EM_AARCH64", 64 << 10)}
+
+
+def extension_in(wheel):
+    """The extension's path inside the wheel, or None for a tag that we do not make."""
+    tag = TAG.search(wheel.name)
+    return tag and EXTENSIONS.get((tag["python"], tag["processor"]))
 
 
 def run(*arguments):
@@ -26,27 +40,43 @@ def run(*arguments):
 
 
 def tag_problems(wheel, _):
-    claimed = re.search(r"-cp39-abi3-manylinux_2_(\d+)_x86_64\.whl$", wheel.name)
+    claimed = TAG.search(wheel.name)
     report = run("auditwheel", "show", wheel).stdout
-    earned = re.search(r'platform tag: "manylinux_2_(\d+)_x86_64"', " ".join(report.split()))
-    if not claimed:
-        yield "the tag is not cp39-abi3-manylinux"
-    elif not earned or int(earned[1]) > int(claimed[1]):
+    pattern = rf'platform tag: "manylinux_2_(\d+)_{claimed["processor"]}"'
+    earned = re.search(pattern, " ".join(report.split()))
+    if not earned or int(earned[1]) > int(claimed["glibc"]):
         yield f"auditwheel disagrees with the tag:\n{report}"
 
 
-def abi_problems(_, folder):
+def abi_problems(wheel, folder):
+    if "-abi3-" not in wheel.name:
+        return
     # The bare file, since a wheel is held to its tag and the buffer functions joined in 3.11.
-    result = run("abi3audit", "-v", "--strict", "--assume-minimum-abi3=3.11", folder / EXTENSION)
+    extension = folder / extension_in(wheel)
+    result = run("abi3audit", "-v", "--strict", "--assume-minimum-abi3=3.11", extension)
     if result.returncode:
         yield f"abi3audit objects:\n{result.stdout}"
 
 
-def linking_problems(_, folder):
-    with (folder / EXTENSION).open("rb") as file:
+def processor_problems(wheel, folder):
+    machine, page = PROCESSORS[TAG.search(wheel.name)["processor"]]
+    with (folder / extension_in(wheel)).open("rb") as file:
+        elf = ELFFile(file)
+        if elf["e_machine"] != machine:
+            yield f"it is built for {elf['e_machine']}"
+        if any(segment["p_align"] < page for segment in elf.iter_segments("PT_LOAD")):
+            yield f"it would not load where pages are {page:,} bytes"
+
+
+def linking_problems(wheel, folder):
+    with (folder / extension_in(wheel)).open("rb") as file:
         elf = ELFFile(file)
         symbols = elf.get_section_by_name(".dynsym").iter_symbols()
-        exported = [each.name for each in symbols if each["st_shndx"] != "SHN_UNDEF"]
+        exported = [
+            each.name
+            for each in symbols
+            if each["st_shndx"] != "SHN_UNDEF" and each["st_info"]["bind"] != "STB_LOCAL"
+        ]
         if exported != ["PyInit__native"]:
             yield f"it exports {exported}"
         for tag in elf.get_section_by_name(".dynamic").iter_tags():
@@ -56,8 +86,8 @@ def linking_problems(_, folder):
                 yield "it needs the system's libstdc++"
 
 
-def kernel_problems(_, folder):
-    if b"\n.version 8.0\n" not in (folder / EXTENSION).read_bytes():
+def kernel_problems(wheel, folder):
+    if b"\n.version 8.0\n" not in (folder / extension_in(wheel)).read_bytes():
         yield "its kernels are not PTX 8.0, the newest that a 525 driver loads"
 
 
@@ -70,7 +100,7 @@ def content_problems(wheel, folder):
             yield f"{name} is outside the package"
         if re.search(r"(^|[/_])(conf)?tests?[/_.]", name):
             yield f"{name} is test code"
-        if data.startswith((b"\x7fELF", b"!<arch>")) and name != EXTENSION:
+        if data.startswith((b"\x7fELF", b"!<arch>")) and name != extension_in(wheel):
             yield f"{name} is a second binary"
         if bytes(ROOT / "build") in data:
             yield f"{name} holds a path of the machine that built it"
@@ -89,6 +119,7 @@ def metadata_problems(_, folder):
 CHECKS = [
     tag_problems,
     abi_problems,
+    processor_problems,
     linking_problems,
     kernel_problems,
     content_problems,
@@ -97,6 +128,8 @@ CHECKS = [
 
 
 def main(wheel):
+    if not extension_in(wheel):
+        sys.exit(f"{wheel.name}: the tag is not one that tools/wheel makes")
     with tempfile.TemporaryDirectory() as folder, zipfile.ZipFile(wheel) as archive:
         archive.extractall(folder)
         problems = [problem for check in CHECKS for problem in check(wheel, Path(folder))]

@@ -1,7 +1,7 @@
 # Sourced by the other tools, from the top of the checkout. PYTHON picks the interpreter.
 # A tool that wants an environment of its own sets `python` and `work` before it enters.
 python=${PYTHON:-python3}
-work=$PWD/build/$("$python" -c 'import sys; print("py%d.%d" % sys.version_info[:2])')
+work=$PWD/build/$("$python" -c 'import sys; print("py%d.%d" % sys.version_info[:2] + sys.abiflags)')
 
 fail() {
   echo "${0##*/}: $*" >&2
@@ -73,10 +73,38 @@ install_devbuf() {
   pip_install --no-build-isolation --no-deps --force-reinstall "-Cbuild-dir=$folder" "${options[@]}" .
 }
 
-# Sets `wheel` and `sdist` to what tools/wheel made.
+# Builds only the test driver and the C++ tests, in FOLDER, with any further meson options.
+build_test_targets() {
+  echo "Building the test driver and the C++ tests" >&2
+  local pick='import json, os, sys
+for target in json.load(sys.stdin):
+    path = os.path.relpath(target["filename"][0], sys.argv[1])
+    if target["build_by_default"] and path.startswith("tests/"):
+        print(path)'
+  {
+    meson setup --reconfigure "$1" -Dtests=true -Db_lto=false -Doptimization=1 "${@:2}" &&
+      meson introspect --targets "$1" | python -c "$pick" "$1" | xargs ninja -C "$1"
+  } >"$1.log" 2>&1 || { cat "$1.log" >&2 && fail "the build failed"; }
+}
+
+# The oldest C library on which the wheels run.
+glibc=2.28
+
+# Prints the tag of the wheel that `tools/wheel TARGET` makes.
+wheel_tag() {
+  local system=manylinux_${glibc/./_}
+  case $1 in
+    3.*t) echo "cp${1//[.t]/}-cp${1/./}-${system}_x86_64" ;;
+    *) echo "cp39-abi3-${system}_$1" ;;
+  esac
+}
+
+# Sets `wheel` and `sdist` to what `tools/wheel [TARGET]` made.
 find_distributions() {
-  local found=("$PWD"/dist/devbuf-*-manylinux*.whl "$PWD"/dist/devbuf-*.tar.gz)
+  local tag
+  tag=$(wheel_tag "${1:-x86_64}")
+  local found=("$PWD"/dist/devbuf-*-"$tag".whl "$PWD"/dist/devbuf-*.tar.gz)
   [ ${#found[@]} = 2 ] && [ -f "${found[0]}" ] && [ -f "${found[1]}" ] ||
-    fail "dist/ must hold one wheel and one sdist: run tools/wheel first"
+    fail "dist/ must hold one $tag wheel and one sdist: run tools/wheel${1:+ $1} first"
   wheel=${found[0]} sdist=${found[1]}
 }
