@@ -421,7 +421,11 @@ def test_release_needs_no_python_to_run_on_the_main_thread():
     code = """
         import ctypes, itertools, operator, threading, weakref
         from support import c_api as c
-        data, gone = type("Mine", (bytearray,), {})(1), threading.Lock()
+        from concurrent.futures import ThreadPoolExecutor
+        # Free-threaded Python frees an object on the thread that made it, while that lives.
+        with ThreadPoolExecutor(1) as pool:
+            data = pool.submit(type("Mine", (bytearray,), {}), 1).result()
+        gone = threading.Lock()
         gone.acquire()
         weakref.finalize(data, gone.release)
         memory = c.table.describe(c.API, data, None, 0)

@@ -13,11 +13,13 @@ from pathlib import Path
 import pytest
 
 import devbuf
-from support import ROOT, SANITIZER, is_exported, output_of, python
+from support import FREE_THREADED, ROOT, SANITIZER, is_exported, output_of, python
 from support.c_api import API, ordinal_of, table
 
 SOURCES = ROOT / "tests/c_api"
-STRICT = ["-Wall", "-Wextra", "-pedantic", "-Werror", "-DPy_LIMITED_API=0x03090000"]
+STRICT = ["-Wall", "-Wextra", "-pedantic", "-Werror"]
+if not FREE_THREADED:
+    STRICT.append("-DPy_LIMITED_API=0x03090000")
 # A sanitizer's runtime is for the processes that load devbuf.
 PLAIN = {name: value for name, value in os.environ.items() if name != "LD_PRELOAD"}
 
@@ -81,7 +83,7 @@ def test_guard_notices_a_reordered_table(tmp_path):
         compile_library(tmp_path / "abi.so", "c11", SOURCES / "released_abi.c", include=include)
 
 
-@pytest.mark.parametrize("header", ["installed", "shorter"])
+@pytest.mark.parametrize("header", ["installed", "shorter", "released"])
 def test_c99_consumer_of_two_translation_units(tmp_path, header):
     cut = r"  devbuf_status \(\*copy\).*?\n};", "};"
     library = consumer(tmp_path, edited_header(tmp_path, *cut) if header == "shorter" else None)
@@ -106,11 +108,14 @@ def test_mismatch_names_both_versions(tmp_path, pattern, replacement, major, lon
         library.fetch_table()
 
 
-@pytest.fixture(scope="module", params=["c++17", "c++20"])
+@pytest.fixture(scope="module", params=["c++17", "c++20", "c++20 released"])
 def owners(request, tmp_path_factory):
+    """The last is built on the headers of commit 9fd74a9, which tests/c_api/released keeps."""
+    standard, _, folder = request.param.partition(" ")
     output = tmp_path_factory.mktemp("owners") / "owners.so"
-    compile_library(output, request.param, SOURCES / "owners.cpp", "-Wl,--wrap=_Znwm")
-    return output, request.param
+    include = SOURCES / folder if folder else None
+    compile_library(output, standard, SOURCES / "owners.cpp", "-Wl,--wrap=_Znwm", include=include)
+    return output, standard
 
 
 def test_cpp_header(owners, device):
@@ -203,6 +208,7 @@ def example(request, tmp_path_factory):
     return "pass"
 
 
+@pytest.mark.skipif(FREE_THREADED, reason="the example is built on the stable ABI")
 @pytest.mark.parametrize("example", ["frames mesonpy"], indirect=True)
 def test_c_example_gathers_on_a_native_thread(example, device):
     code = f"""
@@ -219,6 +225,7 @@ def test_c_example_gathers_on_a_native_thread(example, device):
     assert output_of(code, DEVBUF_DEVICE=str(device)) == f"{device} False True"
 
 
+@pytest.mark.skipif(FREE_THREADED, reason="the example needs the GIL")
 @pytest.mark.parametrize("example", ["landing nanobind scikit_build_core"], indirect=True)
 def test_cpp_example_awaits_a_write(example, device):
     code = f"""

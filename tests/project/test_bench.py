@@ -14,7 +14,8 @@ def test_json_has_every_case_and_names_what_was_skipped(device):
     assert result.returncode == 0, result.stderr
     report = json.loads(result.stdout)
     ours = [it["case"] for it in report["results"] if it["side"] == "devbuf"]
-    assert len(ours) == (20 if device.is_cuda else 13) and "1 MiB from pageable memory" in ours
+    assert len(ours) == (22 if device.is_cuda else 15) and "1 MiB from pageable memory" in ours
+    assert ours[-2:] == ["transpose 512 x 512 int32", "1 MiB from a cached file"]
     assert all(case in result.stderr for case in ours)
     ran = {it["side"] for it in report["results"]}
     assert {"PyTorch", "CuPy", "cuda.core"} <= ran ^ set(report["skipped"])
@@ -29,8 +30,8 @@ def test_table_needs_no_other_library(tmp_path):
         runpy.run_module("devbuf", run_name="__main__")
     """
     printed = output_of(code)
-    assert "skipped NumPy" in printed and printed.count("\n  devbuf ") == 13
-    assert len(json.loads((tmp_path / "out").read_text())["results"]) == 13
+    assert "skipped NumPy" in printed and printed.count("\n  devbuf ") == 15
+    assert len(json.loads((tmp_path / "out").read_text())["results"]) == 15
 
 
 def test_wrong_bytes_stop_the_run(device):

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import devbuf
-from support import output_of
+from support import FREE_THREADED, PYTHONMALLOC, output_of
 
 
 def test_unit_tests(build):
@@ -56,9 +56,9 @@ def test_steady_calls_allocate_nothing(driver, build, where):
         print(count(calls) - count(nothing), count(devbuf.Stream) >= 400)
     """
     preload = str(build / "preload/libcount_allocations.so")
-    assert (
-        output_of(code, LD_PRELOAD=preload, PYTHONMALLOC="malloc", DEVBUF_DEVICE=where) == "0 True"
-    )
+    printed = output_of(code, LD_PRELOAD=preload, PYTHONMALLOC=PYTHONMALLOC, DEVBUF_DEVICE=where)
+    # Without a GIL, the record of the bytearray's export is not reused from round to round.
+    assert printed == ("200 True" if FREE_THREADED else "0 True")
 
 
 def test_only_the_init_symbol_is_exported():
@@ -66,4 +66,5 @@ def test_only_the_init_symbol_is_exported():
         pytest.skip("needs nm")
     library = Path(devbuf._native.__file__)
     symbols = subprocess.check_output(["nm", "-D", "--defined-only", "-j", library], text=True)
-    assert symbols.split() == ["PyInit__native"] and library.name.endswith(".abi3.so")
+    assert symbols.split() == ["PyInit__native"]
+    assert library.name.endswith(".abi3.so") != FREE_THREADED

@@ -8,7 +8,6 @@ import contextlib
 import gc
 import pickle
 import sys
-import sysconfig
 import threading
 import weakref
 
@@ -16,11 +15,9 @@ import numpy as np
 import pytest
 
 import devbuf
-from support import KIB, holding, is_exported, output_of, zeros
+from support import FREE_THREADED, KIB, holding, is_exported, output_of, zeros
 
-free_threaded = pytest.mark.skipif(
-    not sysconfig.get_config_var("Py_GIL_DISABLED"), reason="needs free-threaded Python"
-)
+free_threaded = pytest.mark.skipif(not FREE_THREADED, reason="needs free-threaded Python")
 TURNS = 2000
 
 

@@ -10,7 +10,7 @@ from itertools import product
 
 import pytest
 
-from support import MIB, noise, python
+from support import MIB, PYTHONMALLOC, noise, python
 from support.operations import OPERATIONS
 
 # A release has nobody to raise to.
@@ -49,7 +49,9 @@ def exhaustive(*values):
 def run(driver, build):
     def run(*arguments, **environment):
         preload = f"{build}/preload/libinject_failures.so {os.environ.get('LD_PRELOAD', '')}"
-        result = python("-m", *arguments, LD_PRELOAD=preload, PYTHONMALLOC="malloc", **environment)
+        result = python(
+            "-m", *arguments, LD_PRELOAD=preload, PYTHONMALLOC=PYTHONMALLOC, **environment
+        )
         assert (result.returncode, FAILED_RELEASE.sub("", result.stderr)) == (0, ""), result.stderr
         return result.stdout
 

@@ -5,6 +5,7 @@ import os
 import random
 import subprocess
 import sys
+import sysconfig
 import textwrap
 import time
 from pathlib import Path
@@ -19,6 +20,9 @@ BUILD = Path(os.environ["DEVBUF_TEST_BUILD"]) if "DEVBUF_TEST_BUILD" in os.envir
 ON_TEST_DRIVER = BUILD is not None and not os.environ.get("DEVBUF_TEST_GPU")
 PATIENCE = 10
 SANITIZER = os.environ.get("DEVBUF_TEST_SANITIZER")
+FREE_THREADED = bool(sysconfig.get_config_var("Py_GIL_DISABLED"))
+# Makes Python's own allocations visible to a preloaded malloc. A free-threaded Python cannot.
+PYTHONMALLOC = "default" if FREE_THREADED else "malloc"
 SLOW = os.environ.get("DEVBUF_TEST_SLOW") == "1"
 
 

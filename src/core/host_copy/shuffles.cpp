@@ -82,6 +82,27 @@ enum class channel_move : std::uint8_t {
   reverse,  // BGR to RGB
 };
 
+// Reverses the channels of as many whole pixels as fit a vector at a time, and returns how many it
+// has done. A vector's last bytes may reach into the next pixel, which a later store puts right.
+template <std::size_t Width, std::size_t Channels, std::size_t... Byte>
+std::size_t reverse_vectors(address dst, address src, std::size_t count,
+                            std::index_sequence<Byte...> /*bytes*/) noexcept {
+  using vector [[gnu::vector_size(vector_size)]] = std::uint8_t;
+  constexpr std::size_t pixel = Width * Channels;
+  constexpr auto source_of = [](std::size_t byte) {
+    const std::size_t channel = byte % pixel / Width;
+    return (byte - channel * Width + (Channels - 1 - channel) * Width) % vector_size;
+  };
+  std::size_t done = 0;
+  for (; done * pixel + vector_size <= count * pixel; done += vector_size / pixel) {
+    vector bytes;
+    std::memcpy(&bytes, host_pointer(src + done * pixel), vector_size);
+    bytes = __builtin_shufflevector(bytes, bytes, source_of(Byte)...);
+    std::memcpy(host_pointer(dst + done * pixel), &bytes, vector_size);
+  }
+  return done;
+}
+
 // With the number of channels known, the compiler vectorises these.
 template <channel_move Move, std::size_t Width, std::size_t Channels>
 [[gnu::flatten]] void move_channels(address dst, address src, const paired_axis& along,
@@ -90,16 +111,24 @@ template <channel_move Move, std::size_t Width, std::size_t Channels>
   constexpr bool splitting = Move == channel_move::split;
   const std::size_t count = splitting ? along.count : across.count;
   const auto pitch = static_cast<address>(splitting ? across.dst : along.src);
-  if constexpr (Move == channel_move::reverse) src -= (Channels - 1) * Width;
-  const auto plane = [pitch](address first, std::size_t channel) {
-    return reinterpret_cast<item*>(first + channel * pitch);
+  std::size_t first = 0;
+  if constexpr (Move == channel_move::reverse) {
+    src -= (Channels - 1) * Width;
+    // The compiler would split the channels and merge them again, which takes three times as long.
+    if (use_wide_vectors()) {
+      first = reverse_vectors<Width, Channels>(dst, src, count,
+                                               std::make_index_sequence<vector_size>());
+    }
+  }
+  const auto plane = [pitch](address start, std::size_t channel) {
+    return reinterpret_cast<item*>(start + channel * pitch);
   };
   auto* const to = reinterpret_cast<item*>(dst);
   const auto* const from = reinterpret_cast<const item*>(src);
 #ifndef __clang__
 #pragma GCC ivdep
 #endif
-  for (std::size_t i = 0; i < count; ++i) {
+  for (std::size_t i = first; i < count; ++i) {
 #pragma GCC unroll 4
     for (std::size_t c = 0; c < Channels; ++c) {
       if constexpr (splitting) {

@@ -23,10 +23,44 @@ namespace {
 }
 
 // Subtracting one also rules out an empty array, whose pointer may be null.
+[[gnu::always_inline]] inline bool is_small_run(const view& array) noexcept {
+  return array.nbytes - 1 < tuning.gil_bytes_max && array.c_contiguous &&
+         !suspendable::is_suspended(array.span());
+}
+
 [[gnu::always_inline]] inline bool suits_inline(const view& array,
                                                 const stream_choice& choice) noexcept {
-  return needs_no_ordering(array, choice) && array.nbytes - 1 < tuning.gil_bytes_max &&
-         array.c_contiguous && !suspendable::is_suspended(array.span());
+  return needs_no_ordering(array, choice) && is_small_run(array);
+}
+
+[[gnu::always_inline]] inline void fill_at_once(const view& dst, const pattern& value) noexcept {
+  fill_bytes(dst.data, dst.nbytes, value);
+  observation::note(cpu_ordinal, route::host, dst, nullptr);
+}
+
+[[gnu::always_inline]] inline void copy_at_once(const view& dst, const view& src) noexcept {
+  std::memmove(host_pointer(dst.data), host_pointer(src.data), dst.nbytes);
+  observation::note(cpu_ordinal, route::host, dst, &src);
+}
+
+bool is_surely_pageable(const view& array) {
+  const memory_location found = back_ends.gpus().locate(array.span()).at;
+  return found.kind == memory_kind::pageable && !found.maybe_pinned;
+}
+
+// Does a call with no stream that would have been inline, had the driver not needed asking whether
+// its memory is pinned.
+bool try_after_asking(const operand& dst, const operand* src, const pattern* value) {
+  const auto suits = [](const operand& each) {
+    const view& array = *each.array;
+    if (each.producer || !is_small_run(array)) return false;
+    return needs_no_ordering(array, {}) ||
+           (array.kind == memory_kind::unknown_host && !busy_streams::any() &&
+            back_ends.gpus_if_started() && is_surely_pageable(array));
+  };
+  if (on_gpu((src ? *src : dst).array->kind) || !suits(dst) || (src && !suits(*src))) return false;
+  src ? copy_at_once(*dst.array, *src->array) : fill_at_once(*dst.array, *value);
+  return true;
 }
 
 // Whether one driver call on that stream can read or write the whole array.
@@ -41,9 +75,7 @@ bool within_reach(const view& array, const stream& on) noexcept {
   only.host_to_pinned = !on_gpu(dst.kind);
   const bool maybe_pageable =
       src.kind == memory_kind::unknown_host || src.kind == memory_kind::pageable;
-  if (!src.c_contiguous || !maybe_pageable || !suits_direct_upload(only)) return false;
-  const memory_location found = back_ends.gpus().locate(src.span()).at;
-  return found.kind == memory_kind::pageable && !found.maybe_pinned;
+  return src.c_contiguous && maybe_pageable && suits_direct_upload(only) && is_surely_pageable(src);
 }
 
 // Returns `attempt(stream)` if the choice has a GPU's stream object, and otherwise false. `src` is
@@ -64,6 +96,7 @@ template <class Attempt>
 // It is kept out of line so that the direct path does not set up a request's large stack frame.
 [[gnu::noinline]] void perform_planned(operand& dst, operand* src, const pattern* value,
                                        const stream_choice& choice, cancel_token& stop) {
+  if (!choice.given() && try_after_asking(dst, src, value)) return;
   // A bare handle gets its turn at the direct path once it has been looked up.
   if (choice.handle && !choice.known && on_gpu(dst.array->kind) && dst.array->nbytes != 0) {
     const intrusive_ptr<stream> found = choice.resolve(dst.array->ordinal);
@@ -81,15 +114,13 @@ template <class Attempt>
 
 bool try_fill_inline(const view& dst, const pattern& value, const stream_choice& choice) noexcept {
   if (!suits_inline(dst, choice)) return false;
-  fill_bytes(dst.data, dst.nbytes, value);
-  observation::note(cpu_ordinal, route::host, dst, nullptr);
+  fill_at_once(dst, value);
   return true;
 }
 
 bool try_copy_inline(const view& dst, const view& src, const stream_choice& choice) noexcept {
   if (!suits_inline(dst, choice) || !suits_inline(src, choice)) return false;
-  std::memmove(host_pointer(dst.data), host_pointer(src.data), dst.nbytes);
-  observation::note(cpu_ordinal, route::host, dst, &src);
+  copy_at_once(dst, src);
   return true;
 }
 

@@ -1,8 +1,10 @@
-"""The headline cases: a small fill, pageable memory of each size, and batches of each length."""
+"""The headline cases: a small fill, pageable memory, batches, a transpose and a file."""
 
 from __future__ import annotations
 
+import math
 import random
+import tempfile
 from collections.abc import Iterator
 from typing import Any
 
@@ -151,7 +153,44 @@ def counts(peers: Peers) -> Iterator[Case]:
         yield pair_case(peers, count, 256, ("device", "pinned"), peers.waiting(sides), **options)
 
 
+def transposed(peers: Peers, largest: int) -> Case:
+    n = math.isqrt(min(largest, 64 * MIB) // 4)
+    data = noise(4 * n * n)
+    items = memoryview(data).cast("i")
+    expected = b"".join(items[column::n].tobytes() for column in range(n))
+    dst, src = (devbuf.Buffer(len(data), peers.device).view("int32", (n, n)) for _ in range(2))
+    devbuf.copy(src, data)
+    sides = {"devbuf": "devbuf.copy(dst, src.T, stream=s)", "PyTorch": "t_dst.copy_(t_src.T)"}
+    if peers.device.is_cuda:
+        sides["CuPy"] = "cupy.copyto(c_dst, c_src.T)"
+    else:
+        sides["NumPy"] = "np.copyto(n_dst, n_src.T)"
+    name, names = f"transpose {n} x {n} int32", peers.scope(dst=dst, src=src)
+    return writing(name, names, peers.waiting(sides), dst, expected, nbytes=len(data), seconds=0.06)
+
+
+def cached_file(peers: Peers, size: int) -> Iterator[Case]:
+    """Each side opens the file anew. The peers map it, which is their quickest way to a GPU."""
+    data, dst = noise(size), devbuf.Buffer(size, peers.device)
+    sides = {
+        "devbuf": "dst.copy_from(devbuf.Buffer.open(path), stream=s)",
+        "PyTorch": "t_dst.copy_(torch.from_file(path, size=len(dst), dtype=torch.uint8))",
+    }
+    if peers.device.is_cuda:
+        sides["CuPy"] = "c_dst.set(np.asarray(np.memmap(path, mode='r')), cs)"
+    else:
+        sides["NumPy"] = "with open(path, 'rb', 0) as file: file.readinto(n_dst)"
+    with tempfile.NamedTemporaryFile(prefix="devbuf-bench-") as file:
+        file.write(memoryview(data))
+        file.flush()
+        name, names = f"{size_name(size)} from a cached file", peers.scope(dst=dst)
+        names["path"] = file.name
+        yield writing(name, names, peers.waiting(sides), dst, data, nbytes=size, seconds=0.06)
+
+
 def headline(peers: Peers, largest: int) -> Iterator[Case]:
     yield small_fill(peers)
     yield from pageable(peers, largest)
     yield from counts(peers)
+    yield transposed(peers, largest)
+    yield from cached_file(peers, largest)
