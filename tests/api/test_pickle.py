@@ -1,6 +1,8 @@
 """The stored forms of Buffer and Array, and the libraries that carry them."""
 
+import base64
 import copy
+import json
 import multiprocessing
 import pickle
 from concurrent.futures import ProcessPoolExecutor
@@ -11,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import devbuf
-from support import holding, noise, output_of
+from support import ROOT, holding, noise, output_of
 from support.driver import Gate
 
 DATA = noise(1000)
@@ -66,6 +68,27 @@ def test_pickle_comes_after_queued_work(gpu, kind):
         gate.open_soon()
         stored = pickle.dumps(buffer, 5)
     assert pickle.loads(stored).tobytes() == b"\7" * len(DATA)
+
+
+def released(name):
+    """Loads what commit 9fd74a9 wrote, under pickle protocols 0, 2, 4 and 5."""
+    stored = json.loads((ROOT / "tests/api/released_pickles.json").read_text())
+    return [pickle.loads(base64.b64decode(stored[f"{name} {it}"])) for it in (0, 2, 4, 5)]
+
+
+@pytest.mark.parametrize("name", ["host", "readonly"])
+def test_released_host_pickles_open(name):
+    expected = b"\0devbuf\xff", "host", devbuf.Device("cpu"), name == "readonly"
+    assert list(map(facts, released(name))) == [expected] * 4
+
+
+@pytest.mark.parametrize("kind", ["device", "pinned", "managed"])
+def test_released_gpu_pickles_open(gpu, kind):
+    assert list(map(facts, released(kind))) == [(b"\0devbuf\xff", kind, gpu, False)] * 4
+
+
+def test_released_ssize_array_pickles_open():
+    assert released("SsizeArray") == [devbuf.SsizeArray([0, -1, 2**63 - 1, -(2**63)])] * 4
 
 
 def test_format_version_1_still_opens():

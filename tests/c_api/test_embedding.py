@@ -86,7 +86,8 @@ def test_guard_notices_a_reordered_table(tmp_path):
 @pytest.mark.parametrize("header", ["installed", "shorter", "released"])
 def test_c99_consumer_of_two_translation_units(tmp_path, header):
     cut = r"  devbuf_status \(\*copy\).*?\n};", "};"
-    library = consumer(tmp_path, edited_header(tmp_path, *cut) if header == "shorter" else None)
+    includes = {"shorter": edited_header(tmp_path, *cut), "released": SOURCES / "released"}
+    library = consumer(tmp_path, includes.get(header))
     data = ctypes.create_string_buffer(3)
     assert library.fetch_table() == 0 and library.fill_with_sevens(data, ctypes.c_ssize_t(3)) == 0
     assert data.raw == b"\7\7\7"

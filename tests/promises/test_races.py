@@ -9,6 +9,7 @@ import gc
 import pickle
 import sys
 import threading
+import types
 import weakref
 
 import numpy as np
@@ -19,6 +20,12 @@ from support import FREE_THREADED, KIB, holding, is_exported, output_of, zeros
 
 free_threaded = pytest.mark.skipif(not FREE_THREADED, reason="needs free-threaded Python")
 TURNS = 2000
+
+
+@pytest.fixture(autouse=True)
+def driver_started():
+    """Until it is, each wrap calls dlopen, which ThreadSanitizer makes slow and leaky."""
+    devbuf.devices()
 
 
 def race(change, use, users=2):
@@ -121,14 +128,12 @@ def test_a_list_of_integers_changes_while_it_is_read():
 
 def test_an_interface_changes_while_it_is_read():
     data = np.full(1000, 7, "u1")
-
-    class Producer:
-        __array_interface__ = dict(data.__array_interface__)
+    producer = types.SimpleNamespace(__array_interface__=data.__array_interface__)
 
     def change():
-        Producer.__array_interface__.update(data.__array_interface__)
+        producer.__array_interface__.update(data.__array_interface__)
 
-    assert race(change, lambda: devbuf.Array(Producer()).shape) == {(1000,)}
+    assert race(change, lambda: devbuf.Array(producer).shape) == {(1000,)}
 
 
 def test_a_batch_is_closed_while_it_runs():

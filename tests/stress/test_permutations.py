@@ -50,6 +50,16 @@ def test_copy(device, setting, data, dtype, shape):
     assert dst.agrees() and src.agrees()
 
 
+@pytest.mark.parametrize("dtype", ["u1", "u2", "u4"])
+def test_channels_are_reversed_on_the_host_at_every_length(setting, dtype):
+    for channels, pixels in itertools.product([2, 3, 4], range(256, 273)):
+        src = mirrored("cpu", "host", dtype, (pixels, channels), seed=1)
+        dst = mirrored("cpu", "host", dtype, (pixels, channels))
+        devbuf.copy(dst.array, src.array[:, ::-1])
+        dst.store(src.model[:, ::-1].tobytes())
+        assert dst.agrees()
+
+
 @given(data=st.data(), pair=st.sampled_from(PAIRS[:16]) | st.sampled_from(PAIRS), shape=shapes)
 def test_cast(device, setting, data, pair, shape):
     to, source = map(dtype_of, pair)

@@ -1,8 +1,11 @@
 """The cost of one small call."""
 
 import array
+import os
 import subprocess
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 from peers import contents, noise
@@ -150,6 +153,40 @@ def cpu(_):
             check=lambda it=names: np.array_equal(it["n_dst"], it["src"]),
             **checked,
         )
+
+
+def threads(_):
+    """Each thread works on Buffers of its own. Only free-threaded Python can scale."""
+    turns = 100_000
+    operations = {
+        "fill": lambda dst, _src, _array: dst.fill(7),
+        "copy": lambda dst, src, _array: dst.copy_from(src),
+        "copy from a bytearray": lambda dst, _src, array: dst.copy_from(array),
+        "gather of two pieces": lambda dst, src, _array: devbuf.gather(dst, (src[:128], src[128:])),
+    }
+
+    def work(operation):
+        array = bytearray(b"\7" * 256)
+        dst, src = devbuf.Buffer(256, "cpu"), devbuf.Buffer.wrap(array).copy_to()
+        dst.fill(0)
+        for _ in range(turns):
+            operation(dst, src, array)
+        return dst.tobytes() == array
+
+    def time_of_a_call(count, operation):
+        with ThreadPoolExecutor(count) as pool:
+            start = time.perf_counter()
+            if not all(pool.map(work, [operation] * count)):
+                raise SystemExit("a thread wrote the wrong bytes")
+            return (time.perf_counter() - start) / turns
+
+    most = min(8, len(os.sched_getaffinity(0)))
+    for name, operation in operations.items():
+        samples = {f"devbuf, {count} at once": [] for count in (1, most)}
+        for _ in range(9):
+            for count, times in zip((1, most), samples.values()):
+                times.append(time_of_a_call(count, operation))
+        yield summarise(f"cpu: {name}, 256 B, on each thread", samples)
 
 
 def imports(peers):

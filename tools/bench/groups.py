@@ -16,6 +16,7 @@ import sweeps
 from devbuf._bench.cases import counts
 
 ANYWHERE = {"cpu": calls.cpu, "import": calls.imports}
+FREE_THREADED = {"threads": calls.threads}
 ON_GPU = {
     "calls": calls.calls,
     "arrays": calls.arrays,
@@ -48,4 +49,4 @@ SWEEPS = {
     "sweep-layouts": sweeps.layouts,
     "sweep-files": sweeps.files,
 }
-GROUPS = {**ANYWHERE, **ON_GPU, **LAYOUTS, **JOBS, **SWEEPS}
+GROUPS = {**ANYWHERE, **FREE_THREADED, **ON_GPU, **LAYOUTS, **JOBS, **SWEEPS}

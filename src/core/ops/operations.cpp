@@ -58,7 +58,8 @@ bool try_after_asking(const operand& dst, const operand* src, const pattern* val
            (array.kind == memory_kind::unknown_host && !busy_streams::any() &&
             back_ends.gpus_if_started() && is_surely_pageable(array));
   };
-  if (on_gpu((src ? *src : dst).array->kind) || !suits(dst) || (src && !suits(*src))) return false;
+  // The first test saves a download the question about its destination.
+  if ((src && on_gpu(src->array->kind)) || !suits(dst) || (src && !suits(*src))) return false;
   src ? copy_at_once(*dst.array, *src->array) : fill_at_once(*dst.array, *value);
   return true;
 }

@@ -24,6 +24,7 @@ struct instance {
 
 template <class T>
 T& as(PyObject* object) noexcept {
+  note_leaving_python();  // which is where the object has come from
   return static_cast<T&>(*reinterpret_cast<instance*>(object));
 }
 
@@ -88,7 +89,6 @@ class fresh : public ref {
 template <class T>
 void deallocate(PyObject* object) noexcept {
   constexpr bool collected = requires { &T::traverse; };
-  note_leaving_python();
   const release_scope releases(true);
   T& self = as<T>(object);
   PyTypeObject* const type = Py_TYPE(object);
