@@ -15,8 +15,7 @@ import sweeps
 
 from devbuf._bench.cases import counts
 
-ANYWHERE = {"cpu": calls.cpu, "import": calls.imports}
-FREE_THREADED = {"threads": calls.threads}
+ANYWHERE = {"cpu": calls.cpu, "import": calls.imports, "threads": calls.threads}
 ON_GPU = {
     "calls": calls.calls,
     "arrays": calls.arrays,
@@ -49,4 +48,4 @@ SWEEPS = {
     "sweep-layouts": sweeps.layouts,
     "sweep-files": sweeps.files,
 }
-GROUPS = {**ANYWHERE, **FREE_THREADED, **ON_GPU, **LAYOUTS, **JOBS, **SWEEPS}
+GROUPS = {**ANYWHERE, **ON_GPU, **LAYOUTS, **JOBS, **SWEEPS}
