@@ -69,16 +69,24 @@ TEST(new_pages_are_made_a_window_at_a_time_and_others_never) {
   }
 }
 
+// Old kernels refuse this advice, and qemu accepts it but does nothing.
+bool can_populate() {
+  constexpr int populate_write = 23;
+  void* const page = mmap(nullptr, 1, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  unsigned char state = 0;
+  const bool asked = madvise(page, 1, populate_write) == 0 && mincore(page, 1, &state) == 0;
+  munmap(page, 1);
+  return asked && (state & 1) != 0;
+}
+
 TEST(the_system_tells_new_pages_from_used_ones) {
   const page_advice system = host::system_pages();
   const std::size_t size = 4 * huge_page;
   void* const start =
       mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   const extent bytes{address_of(start), address_of(start) + size};
-  constexpr int populate_write = 23;
-  const bool can_populate = madvise(start, 0, populate_write) == 0;
   EXPECT(!system.are_new({bytes.low, bytes.low + 1}));
-  EXPECT(system.are_new(bytes) == can_populate);
+  EXPECT(system.are_new(bytes) == can_populate());
   std::memset(start, 1, size);
   EXPECT(!system.are_new({bytes.low + huge_page, bytes.high}));
   munmap(start, size);
