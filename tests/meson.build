@@ -10,6 +10,7 @@ static_library(
   files(
     '../docs/examples/frames/frames.c',
     '../docs/examples/landing/landing.cpp',
+    '../tools/arm/launcher.c',
     '../tools/bench/files.cpp',
     '../tools/bench/raw.cpp',
     '../tools/bench/table.cpp',
@@ -18,6 +19,7 @@ static_library(
     'c_api/released_abi.c',
     'c_api/user.c',
   ),
+  c_args: '-DEMULATOR="qemu"',
   include_directories: public_headers,
   dependencies: [cuda_headers, python.dependency()],
   override_options: ['unity=off'],

@@ -3,7 +3,7 @@
 //
 // EMULATOR is qemu's path and options, as a list of strings. Link this statically, since the
 // libraries in LD_PRELOAD are not for this processor.
-#define _GNU_SOURCE
+#define _GNU_SOURCE  // NOLINT(bugprone-reserved-identifier): it makes glibc declare asprintf
 
 #include <stdio.h>
 #include <stdlib.h>
