@@ -5,6 +5,7 @@ import ctypes
 import gc
 import os
 import random
+import re
 import sys
 
 import hypothesis
@@ -48,6 +49,19 @@ BEYOND_SANITIZERS = {
         "UBSan opens a pipe to check an exception's type, and no descriptor is left",
     ),
 }
+# The major version of qemu, under tools/test-arm. `--64k` takes an older one, so each of these
+# tests runs in one of the two modes.
+QEMU = int(os.environ.get("DEVBUF_TEST_QEMU", "0"))
+FORKS_AMONG_THREADS = (
+    r"test_each_start_method\[fork\]",
+    r"test_a_forked_child_reads_its_parents_file",
+    r"test_every_exit_and_fork_is_clean\[.*fork",
+    r"test_exit_or_fork_is_clean_200_times\[.*fork",
+)
+BEYOND_QEMU = [
+    (range(10, 11), "|".join(FORKS_AMONG_THREADS), "aborts if a forked child starts a thread"),
+    (range(1, 9), "test_what_is_cached_decides", "refuses mincore on pages with no access"),
+]
 _used = set()
 
 
@@ -95,6 +109,9 @@ def pytest_collection_modifyitems(config, items):
         sanitizers, reason = BEYOND_SANITIZERS.get(item.originalname, ((), ""))
         if SANITIZER in sanitizers:
             item.add_marker(pytest.mark.skip(reason=reason))
+        for versions, names, limit in BEYOND_QEMU:
+            if QEMU in versions and re.match(names, item.name):
+                item.add_marker(pytest.mark.skip(reason=f"qemu {QEMU} {limit}"))
 
 
 def pytest_collection_finish():

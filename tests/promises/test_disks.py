@@ -3,6 +3,7 @@
 import asyncio
 import errno
 import itertools
+import mmap
 import os
 import signal
 import tempfile
@@ -36,7 +37,7 @@ from support.disk import (
     preloaded,
 )
 
-DATA = noise(100 * KIB + 3)
+DATA = noise(25 * mmap.PAGESIZE + 3)  # several of the smallest chunks, which are four pages
 # On cpu, a plain call has finished with its file on return.
 in_background = pytest.mark.parametrize("device", ["cuda"], indirect=True)
 
