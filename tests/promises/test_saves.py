@@ -2,6 +2,7 @@
 
 import errno
 import itertools
+import mmap
 import os
 import random
 import shutil
@@ -18,7 +19,8 @@ from support.checkpoints import facts, small_model, tensor
 from support.conversions import typed
 from support.disk import SMALL_CHUNKS, on_faulty_disk
 
-OLD, NEW = (small_model(seed) | {"big": tensor("uint8", 30_000, seed=seed)} for seed in (0, 9))
+BIG = 30_000 * mmap.PAGESIZE // 4096  # the smallest reads and writes are of whole pages
+OLD, NEW = (small_model(seed) | {"big": tensor("uint8", BIG, seed=seed)} for seed in (0, 9))
 FORMS = [{}, {"max_shard_bytes": 2500}]
 
 
