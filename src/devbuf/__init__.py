@@ -62,7 +62,10 @@ else:
     def __getattr__(name: str) -> object:
         # These import asyncio, json and typing, so they are loaded on first use.
         if name in ("aio", "safetensors"):
-            return getattr(__import__(f"devbuf.{name}"), name)
+            return __import__(f"devbuf.{name}", fromlist=["_"])
         if name == "profile":
-            return __import__("devbuf._profile")._profile.profile
+            return __import__("devbuf._profile", fromlist=["_"]).profile
         raise AttributeError(f"module 'devbuf' has no attribute {name!r}")
+
+    def __dir__() -> "list[str]":
+        return sorted({*globals(), "profile"})

@@ -39,6 +39,7 @@ class Allocation:
         _linger_at_exit()
 
     def share(self, before: str | None, part: tuple[int, int, bool]) -> str:
+        """Returns `before` if that token is still offered, and otherwise a new one."""
         if before is not None and _handover.parse(before)[1] in _handover.offers:
             return before
         details = PART.pack(*part) + self.memory.facts

@@ -1,7 +1,7 @@
 // Mappings of host memory, as the cpu device makes them.
 #pragma once
 
-#include "core/stream/mapping.hpp"
+#include "core/memory/mapping.hpp"
 
 namespace devbuf::host {
 

@@ -248,3 +248,43 @@ def test_a_gpu_without_the_virtual_memory_calls_says_so(driver):
         for feature in ("shareable", "suspendable"):
             message = peer(f"Buffer(8, 0, {feature}=True)")
             assert f"{feature} memory on cuda:0" in message and "NOT_SUPPORTED" in message
+
+
+def test_a_share_that_another_overtakes_gives_the_same_token(monkeypatch):
+    whole = devbuf.Buffer(8, "cpu", shareable=True)
+    part, offer, tokens = whole[:4], devbuf._sharing.Allocation.share, []
+
+    def overtaken(*arguments):
+        monkeypatch.undo()
+        tokens.extend([offer(*arguments), part.share()])
+        return tokens[0]
+
+    monkeypatch.setattr(devbuf._sharing.Allocation, "share", overtaken)
+    assert part.share() == tokens[1] != tokens[0]
+    part.close()
+    for token in tokens:
+        with pytest.raises(ValueError, match="closed"):
+            devbuf.Buffer.attach(token)
+
+
+def test_an_interrupted_close_is_closed_and_can_be_repeated(monkeypatch):
+    def interrupt(_):
+        raise KeyboardInterrupt
+
+    buffer = devbuf.Buffer(4, "cpu", shareable=True)
+    token, part = buffer.share(), buffer[:2]
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(devbuf._sharing.Allocation, "revoke_all", interrupt)
+        buffer.close()
+    with pytest.raises(ValueError, match="closed"):
+        devbuf.copy(buffer, b"abcd")
+    buffer.close()
+    with pytest.raises(ValueError, match="closed"):
+        devbuf.Buffer.attach(token)
+    assert part.shareable
+
+
+def test_an_address_is_shareable_only_inside_its_shareable_owner():
+    owner, other = devbuf.Buffer(8, "cpu", shareable=True), devbuf.Buffer(8, "cpu")
+    assert devbuf.Buffer.from_address(owner.ptr + 4, 4, owner=owner).shareable
+    assert not devbuf.Buffer.from_address(other.ptr, 4, owner=owner).shareable

@@ -205,3 +205,10 @@ def test_calls_that_race_with_it_succeed_or_are_refused(device):
     for thread in users:
         thread.join()
     assert buffer.tobytes() == DATA
+
+
+def test_suspendable_memory_cannot_be_pinned(device):
+    buffer = devbuf.Buffer(1 << 16, device, kind="host", suspendable=True)
+    for operand in (buffer, buffer[8:16], memoryview(buffer)):
+        with pytest.raises(ValueError, match="suspendable memory cannot be pinned"):
+            devbuf.Buffer.pin(operand)

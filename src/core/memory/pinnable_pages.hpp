@@ -3,7 +3,7 @@
 
 #include "core/base/tuning.hpp"
 #include "core/host_copy/workers.hpp"
-#include "core/stream/mapping.hpp"
+#include "core/memory/mapping.hpp"
 #include "core/stream/platform.hpp"
 
 namespace devbuf {

@@ -6,8 +6,8 @@
 #include <mutex>
 #include <optional>
 
+#include "core/memory/mapping.hpp"
 #include "core/memory/range_registry.hpp"
-#include "core/stream/mapping.hpp"
 #include "core/stream/platform.hpp"
 
 namespace devbuf {

@@ -51,6 +51,12 @@ void suspendable::after_fork() noexcept {
   });
 }
 
+bool suspendable::covers(extent bytes) noexcept {
+  if (!any()) return false;
+  const std::scoped_lock guard(registry_lock);
+  return all_.find(bytes) != nullptr;
+}
+
 bool suspendable::find_suspended(extent bytes) noexcept {
   const std::scoped_lock guard(registry_lock);
   const suspendable* const found = all_.find(bytes);

@@ -6,8 +6,8 @@
 #include <span>
 
 #include "core/base/lazy.hpp"
+#include "core/memory/mapping.hpp"
 #include "core/memory/range_registry.hpp"
-#include "core/stream/mapping.hpp"
 
 namespace devbuf {
 
@@ -18,8 +18,9 @@ class suspendable final : public ref_counted {
  public:
   static intrusive_ptr<suspendable> create(device& home, std::size_t size, cancel_token& stop);
 
-  // These three may be called with the GIL.
+  // These four may be called with the GIL.
   static bool any() noexcept { return !all_.empty(); }
+  static bool covers(extent bytes) noexcept;
   static bool is_suspended(extent bytes) noexcept { return away_ != 0 && find_suspended(bytes); }
   static void check_resident(extent bytes) {
     if (is_suspended(bytes)) refuse_use();
@@ -30,7 +31,8 @@ class suspendable final : public ref_counted {
 
   suspendable(device& home, intrusive_ptr<mapping> mapped, std::size_t size) noexcept;
 
-  // Neither does anything the second time. After a failure the state is as it was.
+  // Neither does anything the second time. After a failure the state is as it was, except that it
+  // counts as suspended once the driver has been asked to take the pages back.
   void suspend(bool keep, cancel_token& stop);
   void resume(cancel_token& stop);
 

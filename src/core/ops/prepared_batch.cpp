@@ -167,7 +167,7 @@ void prepared_batch::prepare_plan(cancel_token& stop) {
   }
   std::ranges::sort(borrowed_, {}, [](const auto& it) { return it.first.low; });
   stream& legacy = device_at(ordinal_).default_stream();
-  made->recording = legacy.backend().record(legacy, made->plans[0], stop);
+  made->recording = legacy.backend().record_launches(legacy, made->plans[0], stop);
   if (made->plans[0].empty()) made->plans.pop_front();
   plan_ = std::move(made);
 }

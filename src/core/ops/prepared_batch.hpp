@@ -64,7 +64,7 @@ class prepared_batch final : public ref_counted {
 
   intrusive_ptr<prepared_plan> plan_;
   int ordinal_ = cpu_ordinal;  // of the first GPU among the operands
-  bool one_home_ = true;       // and all its pinned memory is that GPU's too
+  bool one_home_ = true;       // every operand, pinned ones too, belongs to that GPU
   std::vector<extent> bytes_;  // of the operands, in order
   std::vector<const ref_counted*> movable_;
   // What only the driver knew to be within the GPU's reach, such as another library's pin.

@@ -51,8 +51,8 @@ class device_queue : public ref_counted {
 
   // Takes out of the plan what can be worked out now, down to the launches and their tables, and
   // queues nothing. Any queue of this GPU can replay the result.
-  virtual intrusive_ptr<ref_counted> record(tracked_queue& /*holder*/, plan& /*work*/,
-                                            cancel_token& /*stop*/) {
+  virtual intrusive_ptr<ref_counted> record_launches(tracked_queue& /*holder*/, plan& /*work*/,
+                                                     cancel_token& /*stop*/) {
     return {};
   }
   virtual void replay(const ref_counted& /*recording*/, const execution& /*how*/) {}

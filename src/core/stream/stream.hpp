@@ -38,8 +38,9 @@ class stream final : public tracked_queue {
     return true;
   }
 
-  // The same for a prepared plan of this GPU, behind those streams of it. It also takes a capture.
-  // If `completing`, it waits until the work is over.
+  // Queues a prepared plan of this GPU behind `producers`, which are streams of the same GPU. It
+  // works under capture too. If `completing`, it waits until the work is over. Returns false,
+  // having done nothing, if there are jobs or the handle means another context's stream.
   bool try_prepared(prepared_plan& work, std::span<const stream_handle> producers, bool completing,
                     cancel_token& stop);
 

@@ -58,9 +58,7 @@ template <class Source>
     }
     throw;
   }
-  if (!enlisted() || seen >= next_collection_.load(std::memory_order_relaxed) ||
-      (!fenced && is_external())) [[unlikely]]
-    collect_and_fence(seen, fenced);
+  after_holds(seen, fenced);
 }
 
 // The rare half of add_holds().

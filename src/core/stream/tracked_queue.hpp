@@ -97,9 +97,7 @@ class tracked_queue : public pending_work {
     backend_->queue_direct_call(call);
     if (!holds_.try_add(call, dst.keep, src ? &src->keep : nullptr)) [[unlikely]]
       return hold_direct(call, dst, src, seen, {});
-    if (!enlisted() || seen >= next_collection_.load(std::memory_order_relaxed) || is_external())
-        [[unlikely]]
-      collect_and_fence(seen, false);
+    after_holds(seen, false);
   }
 
   // Queues a prepared plan, and takes one hold on it.
@@ -135,6 +133,11 @@ class tracked_queue : public pending_work {
   void add_holds(std::size_t count, Source source, position seen, intrusive_ptr<event> after);
   void hold_direct(const direct_call& call, operand& dst, operand* src, position seen,
                    intrusive_ptr<event> after);
+  [[gnu::always_inline]] void after_holds(position seen, bool fenced) {
+    if (!enlisted() || seen >= next_collection_.load(std::memory_order_relaxed) ||
+        (!fenced && is_external())) [[unlikely]]
+      collect_and_fence(seen, fenced);
+  }
   void collect_and_fence(position seen, bool fenced);
 
   const intrusive_ptr<device_queue> backend_;

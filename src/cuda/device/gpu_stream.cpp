@@ -69,7 +69,8 @@ class gpu_queue final : public device_queue, private deferred_release {
   bool can_take_now(const tracked_queue& holder, request& work) override;
   void queue_direct_call(const direct_call& call) override;
   intrusive_ptr<event> queue_fenced_call(const direct_call& call) override;
-  intrusive_ptr<ref_counted> record(tracked_queue& holder, plan& work, cancel_token& stop) override;
+  intrusive_ptr<ref_counted> record_launches(tracked_queue& holder, plan& work,
+                                             cancel_token& stop) override;
   void replay(const ref_counted& recorded, const execution& how) override;
   void prefetch(extent managed, int ordinal) override;
   allocation try_lease_staging(tracked_queue& holder, std::size_t size) override {
@@ -201,8 +202,8 @@ intrusive_ptr<event> gpu_queue::queue_fenced_call(const direct_call& call) {
   return point;
 }
 
-intrusive_ptr<ref_counted> gpu_queue::record(tracked_queue& holder, plan& work,
-                                             cancel_token& stop) {
+intrusive_ptr<ref_counted> gpu_queue::record_launches(tracked_queue& holder, plan& work,
+                                                      cancel_token& stop) {
   const execution how{stop};
   target on(holder, gpu_, how);
   return record_plan(on, work);

@@ -1,7 +1,7 @@
 // Mappings of device memory, on the driver's virtual memory calls.
 #pragma once
 
-#include "core/stream/mapping.hpp"
+#include "core/memory/mapping.hpp"
 #include "cuda/driver/context.hpp"
 
 namespace devbuf::cuda {

@@ -1,6 +1,6 @@
 // What stands in for the GIL on free-threaded Python. With a GIL, all of it compiles to nothing.
 //
-// There, to "hold the GIL" means to have a thread state attached, which excludes nobody.
+// Without one, to "hold the GIL" means to have a thread state attached, which excludes nobody.
 #pragma once
 
 #include "core/base/ref_counted.hpp"

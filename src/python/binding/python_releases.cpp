@@ -16,8 +16,8 @@ void run_both_lists(bool nested) noexcept {
   do {
     this_thread.list.run();
     if (!deferred::python.pending() && release_runners == 0) continue;
-    // The list needs the lock of some object that lasts. Like the GIL, it is given up by a
-    // destructor that blocks.
+    // A guard needs a Python object to lock, and Ellipsis is one that never dies. Like the GIL, the
+    // lock is given up by a destructor that blocks.
     const object_guard guard(Py_Ellipsis);
     ++release_runners;
     run_common_list(nested);

@@ -1,4 +1,4 @@
-// What is remembered from one import to the next.
+// What the importer remembers about other libraries' types, from one operand to the next.
 #pragma once
 
 #include "python/protocols/ndarray.hpp"

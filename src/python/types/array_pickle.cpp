@@ -4,12 +4,6 @@
 #include "python/types/buffers.hpp"
 
 namespace devbuf::python {
-namespace {
-
-// The header and the data are those of a Buffer's pickle, of this same version.
-constexpr int array_format = 1;
-
-}  // namespace
 
 ref stored_type(const view& array) {
   return array.untyped ? none() : to_python(dtype_name(array.type));
@@ -32,13 +26,13 @@ void read_layout(view& array, PyObject* type, PyObject* shape, PyObject* strides
 ref reduce_array(array_object& self, PyObject* protocol) {
   ref data = pickled_bytes(self, protocol);
   return tuple_of(attribute((*self.module)[cls::array].get(), "_load"),
-                  tuple_of(array_format, pickled_header(self),
+                  tuple_of(memory_pickle_version, pickled_header(self),
                            tuple_of(stored_type(self.array), self.array.shape), std::move(data)));
 }
 
 ref load_array(class_state owner_class, PyObject* version, PyObject* header, PyObject* layout,
                PyObject* data) {
-  check_pickle_version(version, array_format);
+  check_pickle_version(version, memory_pickle_version);
   if (!PyTuple_Check(layout) || Py_SIZE(layout) != 2) fail(failure::value, "the pickle is damaged");
   const ref loaded = load_buffer(owner_class, version, header, data);
   auto& bytes = as<buffer_object>(loaded.get());

@@ -136,6 +136,9 @@ ref pin_buffer(class_state owner_class, PyObject* object) {
     fail(failure::value, "only host memory can be pinned, and this is ", kind_name(array.kind),
          " memory");
   }
+  // After a resume the GPU would go on using the old pages, while the host saw new ones.
+  if (suspendable::covers(array.span()))
+    fail(failure::value, "suspendable memory cannot be pinned");
   if (array.kind == memory_kind::pinned) return made;
   int ordinal = cpu_ordinal;
   intrusive_ptr<ref_counted> keep = made->keep;
@@ -162,6 +165,10 @@ ref buffer_from_address(class_state owner_class, PyObject* pointer, PyObject* nb
   // A Buffer's own memory is held, so that closing it cannot pull the memory away.
   if (const auto ours = as_memory(owner_class.module, owner_object)) {
     made->hold_memory_of(*ours);
+    if (!ours->array.span().contains(made->array.span())) {
+      made->shared = nullptr;
+      made->allocation = {};
+    }
   } else {
     state& module = owner_class.module;
     intrusive_ptr<held_export> held = held_export::make(owner_object);

@@ -6,8 +6,6 @@
 namespace devbuf::python {
 namespace {
 
-constexpr int format_version = 1;
-
 // A Buffer over the bytes in C order that the host can reach. It is a copy only if it has to be.
 ref on_host(memory_object& self) {
   state& module = *self.module;
@@ -46,12 +44,12 @@ ref pickled_bytes(memory_object& self, PyObject* protocol) {
 ref reduce_buffer(buffer_object& self, PyObject* protocol) {
   ref data = pickled_bytes(self, protocol);
   return tuple_of(attribute((*self.module)[cls::buffer].get(), "_load"),
-                  tuple_of(format_version, pickled_header(self), std::move(data)));
+                  tuple_of(memory_pickle_version, pickled_header(self), std::move(data)));
 }
 
 ref load_buffer(class_state owner_class, PyObject* version, PyObject* header, PyObject* data) {
   state& module = owner_class.module;
-  check_pickle_version(version, format_version);
+  check_pickle_version(version, memory_pickle_version);
   const auto field = [&](Py_ssize_t i) { return PyTuple_GetItem(header, i); };
   if (!PyTuple_Check(header) || Py_SIZE(header) != 4 || !PyUnicode_Check(field(1)) ||
       !PyUnicode_Check(field(2)) || !PyBool_Check(field(3))) {

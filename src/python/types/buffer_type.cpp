@@ -40,9 +40,10 @@ void close_buffer(buffer_object& self, PyObject* stream_argument) {
   std::optional<held_memory> written;
   if (self.file()) written = self;
   self.closed = true;
-  if (self.shared) stop_sharing(self);
+  self.shared = nullptr;
   self.tensor = nullptr;
   self.replace_keep({});
+  if (self.allocation) stop_sharing(self);  // last, since it runs Python code
   if (written) without_gil([&](cancel_token& stop) { finish_writes(*written, stop); });
   written.reset();
   run_deferred(self.when_to_unpin());

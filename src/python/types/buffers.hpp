@@ -25,14 +25,17 @@ ref open_buffer(class_state owner_class, PyObject* file, PyObject* mode, PyObjec
                 PyObject* direct);
 void flush_buffer(buffer_object& self);
 
-// Where the pages are: given back for a while, or for managed memory, on which device.
+// Giving the memory back for a while.
 void suspend_buffer(buffer_object& self, PyObject* keep);
 void resume_buffer(buffer_object& self);
 bool is_suspended(buffer_object& self);
+
+// Where managed memory's pages are.
 void prefetch_buffer(buffer_object& self, PyObject* device_spec, PyObject* stream_argument);
 void advise_buffer(buffer_object& self, PyObject* read_mostly, PyObject* preferred);
 
-// Pickling. An Array's stored form is made from the first two as well.
+// Pickling. An Array's stored form has a Buffer's header and bytes, and so its version too.
+inline constexpr int memory_pickle_version = 1;
 ref pickled_header(memory_object& self);
 ref pickled_bytes(memory_object& self, PyObject* protocol);
 ref reduce_buffer(buffer_object& self, PyObject* protocol);

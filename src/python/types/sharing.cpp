@@ -40,8 +40,6 @@ ref map_shared(state& module, PyObject* number, PyObject* encoded) {
   return made;
 }
 
-// The next two make again what was sent, over a Buffer of all the memory, which they guard.
-
 buffer_object& whole_from(state& module, PyObject* object, std::size_t offset, std::size_t size) {
   auto* const whole = as_if<buffer_object>(module, object);
   if (!whole || !whole->shared) refuse_type("obj", "a shareable Buffer", object);
@@ -50,6 +48,7 @@ buffer_object& whole_from(state& module, PyObject* object, std::size_t offset, s
   return *whole;
 }
 
+// This and shared_array() rebuild what was sent, as a part of `object`, a Buffer of all the memory.
 ref shared_buffer(state& module, PyObject* object, PyObject* offset, PyObject* nbytes,
                   PyObject* readonly, PyObject* first) {
   const std::size_t start = to_size(offset, "offset");
@@ -107,14 +106,17 @@ void hold_shared(buffer_object& made, intrusive_ptr<shared_memory> memory, std::
 }
 
 void stop_sharing(buffer_object& self) {
-  self.shared = nullptr;
-  const ref allocation = std::move(self.allocation);
-  const ref token = std::move(self.token);
-  if (self.first || Py_REFCNT(allocation.get()) == 1) {
+  // The last Buffer over the memory revokes everything too, since afterwards nothing could.
+  const bool all = self.first || Py_REFCNT(self.allocation.get()) == 1;
+  const ref allocation = self.allocation;
+  if (all) {
     call_method(allocation.get(), "revoke_all");
-  } else if (token) {
+  } else if (const ref token = self.token) {
     call_method(allocation.get(), "revoke", token.get());
   }
+  // Only now, so that a close() that was interrupted can be repeated.
+  self.token = {};
+  self.allocation = {};
 }
 
 ref share_buffer(buffer_object& self) {
@@ -125,10 +127,14 @@ ref share_buffer(buffer_object& self) {
   const ref before = self.token ? self.token : none();
   const ref token = call_method(allocation.get(), "share", before.get(),
                                 tuple_of(offset, self.array.nbytes, self.array.readonly).get());
-  // Another thread may have closed the Buffer meanwhile.
-  if (self.closed) call_method(allocation.get(), "revoke", token.get());
+  // Another thread may have closed the Buffer meanwhile, or shared it first.
+  const bool overtaken =
+      self.token && self.token.get() != before.get() && self.token.get() != token.get();
+  const ref kept = overtaken ? self.token : token;
+  if (self.closed || overtaken) call_method(allocation.get(), "revoke", token.get());
   self.check_open();
-  return self.token = token;
+  if (!overtaken) self.token = token;
+  return kept;
 }
 
 ref attach_buffer(class_state /*owner_class*/, PyObject* token) {

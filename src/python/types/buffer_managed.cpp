@@ -1,5 +1,4 @@
-// Where a Buffer's pages are: given back for a while, or for managed memory, on which device.
-#include "core/memory/suspendable.hpp"
+// Tells the driver where a managed Buffer's pages should be.
 #include "python/objects/streams.hpp"
 #include "python/types/buffers.hpp"
 #include "python/types/devices.hpp"
@@ -7,39 +6,12 @@
 namespace devbuf::python {
 namespace {
 
-// The result is a reference of its own, since another thread may close the Buffer meanwhile.
-intrusive_ptr<suspendable> whole_suspendable(buffer_object& self) {
-  self.check_open();
-  auto* const memory = dynamic_cast<suspendable*>(self.keep.get());
-  if (!memory) fail(failure::value, "the Buffer was not made with suspendable=True");
-  if (memory->bytes().size() != self.array.nbytes)
-    fail(failure::value, "this is a slice, and only the whole Buffer can be suspended or resumed");
-  return intrusive_ptr<suspendable>::retain(memory);
-}
-
 bool has_managed_bytes(const buffer_object& self) {
   self.check_open();
   return self.array.kind == memory_kind::managed && self.array.nbytes != 0;
 }
 
 }  // namespace
-
-void suspend_buffer(buffer_object& self, PyObject* keep) {
-  const bool keeping = keep == Py_None || is_true(keep);
-  const intrusive_ptr<suspendable> memory = whole_suspendable(self);
-  without_gil([&](cancel_token& stop) { memory->suspend(keeping, stop); });
-}
-
-void resume_buffer(buffer_object& self) {
-  const intrusive_ptr<suspendable> memory = whole_suspendable(self);
-  without_gil([&](cancel_token& stop) { memory->resume(stop); });
-}
-
-bool is_suspended(buffer_object& self) {
-  self.check_open();
-  const auto* const memory = dynamic_cast<suspendable*>(self.keep.get());
-  return memory ? memory->suspended() : suspendable::is_suspended(self.array.span());
-}
 
 void prefetch_buffer(buffer_object& self, PyObject* device_spec, PyObject* stream_argument) {
   const device_choice where(*self.module, device_spec);
