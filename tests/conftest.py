@@ -62,6 +62,7 @@ FORKS_AMONG_THREADS = (
 BEYOND_QEMU = [
     (range(10, 11), "|".join(FORKS_AMONG_THREADS), "aborts if a forked child starts a thread"),
     (range(1, 9), "test_what_is_cached_decides", "refuses mincore on pages with no access"),
+    (range(1, 9), "test_a_thousand_rounds|test_trim_gives_back_the_mem", "misreports memory use"),
 ]
 _used = set()
 
