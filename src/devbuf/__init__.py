@@ -58,14 +58,26 @@ if TYPE_CHECKING:
     from devbuf import safetensors as safetensors
     from devbuf._profile import profile
 else:
+    import sys as _sys
 
-    def __getattr__(name: str) -> object:
-        # These import asyncio, json and typing, so they are loaded on first use.
-        if name in ("aio", "safetensors"):
-            return __import__(f"devbuf.{name}", fromlist=["_"])
-        if name == "profile":
-            return __import__("devbuf._profile", fromlist=["_"]).profile
-        raise AttributeError(f"module 'devbuf' has no attribute {name!r}")
+    class _OnFirstUse:
+        """A name that would import asyncio, json or typing."""
 
-    def __dir__() -> "list[str]":
-        return sorted({*globals(), "profile"})
+        def __init__(self, module: str, member: str = "") -> None:
+            self.module, self.member = module, member
+
+        def __get__(self, *_: object) -> object:
+            module = __import__(self.module, fromlist=["_"])
+            return getattr(module, self.member) if self.member else module
+
+    # A module-level __getattr__ would be shorter. But then Python does not speed up the look-up of
+    # any name here, and without a GIL the threads that call one function fight over its count.
+    class _Package(type(_sys)):
+        aio = _OnFirstUse("devbuf.aio")
+        safetensors = _OnFirstUse("devbuf.safetensors")
+        profile = _OnFirstUse("devbuf._profile", "profile")
+
+        def __dir__(self) -> "list[str]":
+            return sorted({*globals(), "profile"})
+
+    _sys.modules[__name__].__class__ = _Package

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 import devbuf
-from support import output_of
+from support import FREE_THREADED, output_of
 
 TOUCHED = """
     import os, sys
@@ -30,6 +30,25 @@ def test_host_operands_never_start_the_driver():
 
 def test_aio_is_loaded_on_first_use():
     assert output_of("import devbuf; print(devbuf.aio.Writer.__name__)") == "Writer"
+
+
+def test_late_names_are_like_any_other():
+    code = """
+        import devbuf, sys
+        from unittest import mock
+        print("profile" in dir(devbuf), "devbuf._profile" in sys.modules, hasattr(devbuf, "other"))
+        from devbuf import profile, safetensors
+        with mock.patch("devbuf.profile", 7):
+            print(devbuf.profile)
+        print(devbuf.profile is profile, safetensors is sys.modules["devbuf.safetensors"])
+    """
+    assert output_of(code).splitlines() == ["True False False", "7", "True True"]
+
+
+@pytest.mark.skipif(not FREE_THREADED, reason="needs free-threaded Python")
+def test_threads_share_no_reference_count():
+    assert all(map(sys._is_immortal, (devbuf.Buffer, devbuf.Array, devbuf.Event)))
+    assert "__getattr__" not in vars(devbuf)  # with one, each look-up counts a reference
 
 
 def test_reimport_works():

@@ -38,6 +38,7 @@ void add_type(PyObject* module, const type_description& type,
   PyType_Spec spec{type.name, static_cast<int>(type.size), 0, static_cast<unsigned>(flags),
                    all.data()};
   ref made = steal(PyType_FromModuleAndSpec(module, &spec, nullptr));
+  stop_counting_references(made.get());
   check(PyObject_SetAttrString(module, type.name + std::string_view(type.name).rfind('.') + 1,
                                made.get()));
   state_of(module)[type.id] = std::move(made);

@@ -30,6 +30,15 @@ inline void note_entering_python() noexcept {}
 inline void note_leaving_python() noexcept {}
 #endif
 
+// Every object gives back a reference to its class when it is freed, and without a GIL the threads
+// would fight over that one count. An immortal class is not counted. Call this on the thread that
+// made the class.
+inline void stop_counting_references([[maybe_unused]] PyObject* type) noexcept {
+#ifdef Py_GIL_DISABLED
+  Py_SET_REFCNT(type, PY_SSIZE_T_MAX);
+#endif
+}
+
 // Locks one Python object, by a critical section. Like the GIL, the lock is given up whenever the
 // thread releases the GIL or waits for another guard. So guards cannot deadlock, and what was read
 // before a call into Python, or before an inner guard, must be read again after it.
