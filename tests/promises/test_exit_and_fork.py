@@ -299,10 +299,13 @@ def failures(cases, device):
         result = python(*arguments, DEVBUF_DEVICE=str(device))
         return case, result.returncode, result.stdout.strip(), result.stderr
 
-    with concurrent.futures.ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), 8)) as pool:
+    # A real GPU has room for only so many contexts, and other tests need theirs meanwhile.
+    most = 3 if device.is_cuda and not ON_TEST_DRIVER else 8
+    with concurrent.futures.ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), most)) as pool:
         return [it for it in pool.map(run, cases) if it[1:] != (0, "ok", "")]
 
 
+@pytest.mark.timeout(300)  # on a real GPU, each of its many processes takes seconds to start
 @pytest.mark.parametrize("kind", ["exit", "fork"])
 def test_every_exit_and_fork_is_clean(device, kind):
     if kind == "fork" and SANITIZER:
