@@ -145,6 +145,8 @@ def gpu(record_property):
     )
     yield device
     if ON_TEST_DRIVER:
+        # Work left queued would hold memory in the next test, which would be blamed for it too.
+        Controls().drain()
         assert Controls().violations() == ""
 
 
