@@ -102,9 +102,12 @@ class Listener:
                 client.send(UNKNOWN, socket.MSG_NOSIGNAL)
                 return
             rights = socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack("i", found.memory.descriptor)
-            if found.once:
-                withdraw(secret)
-            client.sendmsg([GRANTED + found.details], [rights], socket.MSG_NOSIGNAL)
+            try:
+                client.sendmsg([GRANTED + found.details], [rights], socket.MSG_NOSIGNAL)
+            finally:
+                # Not before the send, since a worker that is ending exits once its offers are gone.
+                if found.once:
+                    withdraw(secret)
 
 
 _listener: Listener | None = None

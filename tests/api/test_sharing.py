@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 
 import devbuf
 from devbuf import Buffer
-from support import MIB, holding, noise, output_of
+from support import MIB, PATIENCE, holding, noise, output_of
 from support.driver import Gate
-from support.sharing import SHARED_KINDS, Peer, shared, swap
+from support.sharing import SHARED_KINDS, Peer, put_new_and_answer_slowly, shared, swap
 
 DATA = noise(1024)
 
@@ -208,6 +208,15 @@ def test_a_pool_works_on_each_kind_in_place(device):
 @pytest.mark.parametrize("method", ["fork", "forkserver", "spawn"])
 def test_each_start_method(method):
     assert output_of(f"from support.sharing import hand_over_by; hand_over_by({method!r})") == ""
+
+
+def test_a_worker_that_ends_finishes_the_answer_that_it_has_begun():
+    context = multiprocessing.get_context("spawn")
+    outbox = context.Queue()
+    worker = context.Process(target=put_new_and_answer_slowly, args=(outbox, DATA))
+    worker.start()
+    assert outbox.get(timeout=PATIENCE).tobytes() == DATA
+    worker.join()
 
 
 def test_a_data_loader_carries_buffers():

@@ -4,8 +4,10 @@ import ast
 import contextlib
 import multiprocessing
 import os
+import socket
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import devbuf
@@ -55,6 +57,14 @@ def swap_from_queue(inbox, outbox):
 
 def put_new(outbox, data):
     outbox.put(shared(data, "cpu"))
+
+
+def put_new_and_answer_slowly(outbox, data):
+    """As if the system had paused the serving thread just before it sends the descriptor."""
+    send = socket.socket.sendmsg
+    socket.socket.sendmsg = lambda *arguments: time.sleep(0.2) or send(*arguments)
+    put_new(outbox, data)
+    devbuf._sharing.LINGER = PATIENCE
 
 
 def hand_over_by(method):
