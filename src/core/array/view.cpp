@@ -5,7 +5,7 @@
 namespace devbuf {
 namespace {
 
-[[noreturn]] void refuse_overflow(const view& array) {
+[[noreturn, gnu::noinline]] void refuse_overflow(const view& array) {
   fail(failure::value, "shape ", tuple_text(array.shape), " with strides ",
        tuple_text(array.strides), " and items of ", array.type.itemsize,
        " bytes overflows the address space");
@@ -78,7 +78,7 @@ extent view::strided_span() const noexcept {
   return covered;
 }
 
-std::string tuple_text(const ssize_array& values) {
+[[gnu::noinline]] std::string tuple_text(const ssize_array& values) {
   std::string text = "(";
   for (const std::ptrdiff_t value : values) text += concat(text.size() > 1 ? ", " : "", value);
   return text + (values.size() == 1 ? ",)" : ")");

@@ -17,6 +17,17 @@ void check_device_type(std::ptrdiff_t type) {
   }
 }
 
+// For elements of under eight bits, each of which has a byte to itself.
+[[gnu::noinline]] dtype padded_dtype(const tensor& described) {
+  constexpr std::array floats{"float6_e2m3fn", "float6_e3m2fn", "float4_e2m1fn"};
+  const auto nth = static_cast<std::size_t>(described.code - float6_code);
+  return extension_type(
+      described.code <= 1   ? concat(described.code == 0 ? "int" : "uint", int{described.bits})
+      : nth < floats.size() ? floats[nth]
+                            : concat(int{described.code}, ".", int{described.bits}),
+      1);
+}
+
 dtype read_dtype(const tensor& described, std::uint64_t flags) {
   const std::size_t bits =
       (flags & flag::padded) != 0 ? std::max<std::size_t>(described.bits, 8) : described.bits;
@@ -25,15 +36,7 @@ dtype read_dtype(const tensor& described, std::uint64_t flags) {
     fail(failure::buffer, "DLPack dtype with ", described.bits, " bits and ", described.lanes,
          " lanes is not a whole number of bytes");
   }
-  if (described.bits < 8 && described.lanes == 1) {  // each has a byte to itself
-    constexpr std::array floats{"float6_e2m3fn", "float6_e3m2fn", "float4_e2m1fn"};
-    const auto nth = static_cast<std::size_t>(described.code - float6_code);
-    return extension_type(
-        described.code <= 1   ? concat(described.code == 0 ? "int" : "uint", int{described.bits})
-        : nth < floats.size() ? floats[nth]
-                              : concat(int{described.code}, ".", int{described.bits}),
-        1);
-  }
+  if (described.bits < 8 && described.lanes == 1) return padded_dtype(described);
   const bool nameable =
       described.code == float4_code ? bits == 4 : described.lanes == 1 && bits == described.bits;
   const named_dtype* const known = nameable ? find_dlpack(described.code, item_bits / 8) : nullptr;
@@ -76,7 +79,7 @@ void read_tensor(const tensor& described, std::uint64_t flags, view& array) {
   array.measure();
 }
 
-void read_held(imported& out) {
+[[gnu::noinline]] void read_held(imported& out) {
   if (const legacy_tensor* const legacy = out.keep->legacy) {
     return read_tensor(legacy->described, 0, out.array);
   }

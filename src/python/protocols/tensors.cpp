@@ -18,7 +18,7 @@ void ignore_refusal() {
 }
 
 // Empty for the storage of a wrapper subclass, which raises when it is asked for its address.
-extent ask_storage(PyObject* storage) {
+[[gnu::noinline]] extent ask_storage(PyObject* storage) {
   try {
     const address start = to_address(call_method(storage, "data_ptr").get(), "a storage's address");
     return {start, start + to_size(call_method(storage, "nbytes").get(), "a storage's size")};
@@ -67,7 +67,7 @@ bool watch_storage(state& module, storage_layout& layout, PyObject* tensor, cons
 
 // Makes a storage of our own, looks for its address and size among its fields, and then checks that
 // those fields follow it through a resize and a free.
-void storage_layout::learn(PyObject* storage) {
+[[gnu::noinline]] void storage_layout::learn(PyObject* storage) {
   constexpr std::size_t first_size = 12345;
   constexpr std::size_t native_words = 10;  // every release's object is at least this long
   const ref type = ref::borrow(reinterpret_cast<PyObject*>(Py_TYPE(storage)));
@@ -119,7 +119,7 @@ extent storage_layout::read(PyObject* storage, storage_watch& watch) {
 
 // Makes a tensor of our own, and looks for the one bit that follows its flag on and off. The search
 // goes upwards and stops there, so that it stays inside the object.
-void negation_flag::learn() {
+[[gnu::noinline]] void negation_flag::learn() {
   constexpr std::size_t most_words = 32;
   tried_ = true;
   try {
@@ -214,7 +214,7 @@ void adopt_owner(state& module, storage_layout& layout, const type_hints& hints,
   }
 }
 
-void explain_tensor(state& module, PyObject* tensor) {
+[[gnu::noinline]] void explain_tensor(state& module, PyObject* tensor) {
   const auto says = [&](const char* name) {
     const ref flag = optional_attribute(tensor, name);
     return flag && flag.get() == Py_True;
