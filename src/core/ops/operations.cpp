@@ -44,8 +44,7 @@ namespace {
 }
 
 bool is_surely_pageable(const view& array) {
-  const memory_location found = back_ends.gpus().locate(array.span()).at;
-  return found.kind == memory_kind::pageable && !found.maybe_pinned;
+  return back_ends.gpus().is_surely_pageable(array.span());
 }
 
 // Does a call with no stream that would have been inline, had the driver not needed asking whether

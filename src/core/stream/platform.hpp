@@ -28,6 +28,9 @@ class gpu_platform : immovable {
   // Host bytes count as pinned only if a single registration covers them all.
   virtual pointer_info locate(extent bytes) = 0;
 
+  // Whether locate() would say pageable, and not maybe_pinned. This is the cheaper question.
+  virtual bool is_surely_pageable(extent bytes) = 0;
+
   // The stream object for a CUstream. The default handles name no device, so `home` supplies
   // it; null means the current one.
   virtual intrusive_ptr<stream> stream_for(stream_handle handle, device* home) = 0;

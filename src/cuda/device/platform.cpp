@@ -8,6 +8,7 @@
 #include "cuda/device/gpu.hpp"
 #include "cuda/device/gpu_stream.hpp"
 #include "cuda/resources/pins.hpp"
+#include "cuda/resources/pointers.hpp"
 
 namespace devbuf::cuda {
 namespace {
@@ -56,6 +57,10 @@ class platform final : public gpu_platform {
     pointer_info found = pins_.locate(bytes);
     if (reads_pageable_ && found.at.kind == memory_kind::pageable) found.at.maybe_pinned = true;
     return found;
+  }
+
+  bool is_surely_pageable(extent bytes) override {
+    return !reads_pageable_ && !pins_.overlaps(bytes) && !driver_knows(bytes.low);
   }
 
   intrusive_ptr<stream> stream_for(stream_handle handle, device* home) override {

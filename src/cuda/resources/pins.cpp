@@ -104,6 +104,11 @@ pointer_info pin_registry::locate(extent bytes) {
   return find_ours(bytes, found) == overlap::none ? ask_driver(bytes) : found;
 }
 
+bool pin_registry::overlaps(extent bytes) {
+  pointer_info found;
+  return find_ours(bytes, found) != overlap::none;
+}
+
 intrusive_ptr<ref_counted> pin_registry::pin(extent bytes, bool readonly,
                                              intrusive_ptr<ref_counted> keep, device& home,
                                              const context& owner_context) {

@@ -16,6 +16,7 @@ namespace devbuf::cuda {
 class pin_registry : immovable {
  public:
   pointer_info locate(extent bytes);
+  bool overlaps(extent bytes);
   intrusive_ptr<ref_counted> pin(extent bytes, bool readonly, intrusive_ptr<ref_counted> keep,
                                  device& home, const context& owner_context);
 

@@ -87,6 +87,14 @@ pointer_info locate_host_memory(const attributes& found, extent bytes) {
 
 }  // namespace
 
+bool driver_knows(address at) {
+  unsigned type = 0;
+  CUpointer_attribute name = CU_POINTER_ATTRIBUTE_MEMORY_TYPE;
+  void* value = &type;
+  driver.pointer_attributes(1U, &name, &value, at);
+  return type != 0;
+}
+
 pointer_info ask_driver(extent bytes) {
   const attributes found(bytes.low);
   if (found.type == 0) return {};
