@@ -155,6 +155,12 @@ def cpu(_):
         )
 
 
+def gather_halves(dst, src, _array):
+    # A constant slice would be one object, whose reference count all the threads would fight over.
+    half = len(src) // 2
+    devbuf.gather(dst, (src[:half], src[half:]))
+
+
 def threads(_):
     """Each thread works on Buffers of its own. Only free-threaded Python can scale."""
     turns = 100_000
@@ -162,7 +168,7 @@ def threads(_):
         "fill": lambda dst, _src, _array: dst.fill(7),
         "copy": lambda dst, src, _array: dst.copy_from(src),
         "copy from a bytearray": lambda dst, _src, array: dst.copy_from(array),
-        "gather of two pieces": lambda dst, src, _array: devbuf.gather(dst, (src[:128], src[128:])),
+        "gather of halves": gather_halves,
     }
 
     def work(operation):
