@@ -6,6 +6,7 @@ The receiver is a second process, which runs `serve`.
 import contextlib
 import ctypes
 import faulthandler
+import gc
 import multiprocessing
 import sys
 
@@ -25,6 +26,8 @@ def serve(pipe):
     import torch.multiprocessing
 
     faulthandler.enable()
+    # As in the timing process. A full collection takes 90 ms, and could fall on either side's turn.
+    gc.disable()
     torch.ones(1, device="cuda").item()
     with contextlib.suppress(ImportError):
         import cuda.core
