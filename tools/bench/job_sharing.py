@@ -26,7 +26,7 @@ def serve(pipe):
     import torch.multiprocessing
 
     faulthandler.enable()
-    # As in the timing process. A full collection takes 90 ms, and could fall on either side's turn.
+    # As in the timing process. A full collection takes 0.1 s, and could fall on either side's turn.
     gc.disable()
     torch.ones(1, device="cuda").item()
     with contextlib.suppress(ImportError):
@@ -137,7 +137,8 @@ def many_tensors(peers, there):
         },
         clear=lambda: there("torch._foreach_zero_(list(own.values())); torch.cuda.synchronize()"),
         check=lambda: there("answer = all(torch.equal(own[it], expected[it]) for it in own)"),
-        before="torch.cuda.ipc_collect()",
+        # The receiver closes PyTorch's handles after it has answered, so wait for that too.
+        before="there('pass'); torch.cuda.ipc_collect()",
         nbytes=nbytes,
         seconds=0,
     )
