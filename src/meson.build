@@ -62,6 +62,7 @@ core = static_library(
 host = static_library(
   'host',
   files(
+    'host/cgroups.cpp',
     'host/cpu.cpp',
     'host/file_opening.cpp',
     'host/host_mapping.cpp',
@@ -74,13 +75,13 @@ host = static_library(
   gnu_symbol_visibility: 'inlineshidden',
 )
 
-embed_ptx = files('cuda/kernels/embed_ptx.py')
-cuda_include = run_command(python, embed_ptx, 'include-dir', check: true).stdout().strip()
-nvtx_include = run_command(python, embed_ptx, 'nvtx-include-dir', check: true).stdout().strip()
+embed_kernels = files('cuda/kernels/embed_kernels.py')
+cuda_include = run_command(python, embed_kernels, 'include-dir', check: true).stdout().strip()
+nvtx_include = run_command(python, embed_kernels, 'nvtx-include-dir', check: true).stdout().strip()
 cuda_headers = declare_dependency(compile_args: ['-isystem' + cuda_include, '-isystem' + nvtx_include])
-ptx = custom_target(
+kernel_images = custom_target(
   input: 'cuda/kernels/kernels.cu',
-  output: 'kernel_ptx.cpp',
+  output: 'kernel_images.cpp',
   depend_files: files(
     'core/array/item_conversion.hpp',
     'cuda/kernels/arguments.hpp',
@@ -89,12 +90,12 @@ ptx = custom_target(
     'cuda/kernels/primitives.hpp',
     'cuda/kernels/tiled_bodies.hpp',
   ),
-  command: [python, embed_ptx, 'compile', '@INPUT@', meson.current_source_dir(), '@OUTPUT@'],
+  command: [python, embed_kernels, 'compile', '@INPUT@', meson.current_source_dir(), '@OUTPUT@', host_machine.cpu_family()],
 )
 
 cuda = static_library(
   'cuda_back_end',
-  ptx,
+  kernel_images,
   files(
     'cuda/device/gpu.cpp',
     'cuda/device/gpu_stream.cpp',
@@ -104,6 +105,7 @@ cuda = static_library(
     'cuda/driver/driver_errors.cpp',
     'cuda/driver/nvtx.cpp',
     'cuda/kernels/kernel_set.cpp',
+    'cuda/kernels/ptx_compilation.cpp',
     'cuda/resources/allocator.cpp',
     'cuda/resources/arena.cpp',
     'cuda/resources/event.cpp',

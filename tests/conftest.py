@@ -143,6 +143,7 @@ def gpu(record_property):
     record_property(
         "back end", "the test driver" if ON_TEST_DRIVER else f"a real GPU ({device.name})"
     )
+    device._report()  # which waits for the kernels, should they have to be compiled
     yield device
     if ON_TEST_DRIVER:
         # Work left queued would hold memory in the next test, which would be blamed for it too.

@@ -1,6 +1,7 @@
 """check_wheel.py WHEEL: fails unless the wheel is fit to publish. tools/wheel runs this."""
 
 import email
+import io
 import re
 import subprocess
 import sys
@@ -11,7 +12,7 @@ from pathlib import Path
 from elftools.elf.elffile import ELFFile
 
 ROOT = Path(__file__).resolve().parents[1]
-MAX_BYTES = 1_000_000
+MAX_BYTES = 1_500_000
 TAG = re.compile(r"-(?P<python>\w+-\w+)-manylinux_2_(?P<glibc>\d+)_(?P<processor>\w+)\.whl$")
 # The extension in each wheel that we make.
 EXTENSIONS = {
@@ -21,6 +22,7 @@ EXTENSIONS = {
 }
 # The processor's name in an ELF file, and the largest page that Linux has on it.
 PROCESSORS = {"x86_64": ("EM_X86_64", 4 << 10), "aarch64": ("EM_AARCH64", 64 << 10)}
+ARCHITECTURES = {"x86_64": [75, 80, 90, 100, 120], "aarch64": [75, 80, 87, 90, 100, 120]}
 
 
 def extension_in(wheel):
@@ -86,9 +88,30 @@ def linking_problems(wheel, folder):
                 yield "it needs the system's libstdc++"
 
 
+def cubins_in(binary):
+    """The architecture and the kernels' names of each ELF file for NVIDIA's GPUs inside it."""
+    for found in re.finditer(rb"\x7fELF\x02\x01\x01.{11}\xbe\x00", binary, re.DOTALL):
+        elf = ELFFile(io.BytesIO(binary[found.start() :]))
+        abi = elf["e_ident"]["EI_ABIVERSION"]
+        names = {it.name[6:] for it in elf.iter_sections() if it.name.startswith(".text.")}
+        yield elf["e_flags"] >> (8 if abi >= 8 else 0) & 0xFF, abi, names
+
+
 def kernel_problems(wheel, folder):
-    if b"\n.version 8.0\n" not in (folder / extension_in(wheel)).read_bytes():
+    binary = (folder / extension_in(wheel)).read_bytes()
+    if b"\n.version 8.0\n" not in binary:
         yield "its kernels are not PTX 8.0, the newest that a 525 driver loads"
+    kernels = {it.decode() for it in re.findall(rb"\.entry (\w+)\(", binary)}
+    cubins = list(cubins_in(binary))
+    wanted = ARCHITECTURES[TAG.search(wheel.name)["processor"]]
+    if (found := sorted(number for number, _, _ in cubins)) != wanted:
+        yield f"it has machine code for {found}, not {wanted}"
+    for number, abi, names in cubins:
+        if names != kernels:
+            yield f"its sm_{number} code and its PTX differ in {sorted(names ^ kernels)}"
+        # CUDA 13 writes version 8 for every GPU, and its code needs driver 580.
+        if number < 100 and abi != 7:
+            yield f"its sm_{number} code has version {abi} of the ABI, which a 525 driver refuses"
 
 
 def content_problems(wheel, folder):

@@ -2,6 +2,7 @@
 
 #include <unistd.h>
 
+#include <algorithm>
 #include <chrono>
 #include <cstdlib>
 #include <memory>
@@ -11,6 +12,7 @@
 #include "core/base/tuning.hpp"
 #include "core/host_copy/host_executor.hpp"
 #include "core/stream/stream.hpp"
+#include "host/cgroups.hpp"
 #include "host/host_mapping.hpp"
 #include "host/system_files.hpp"
 
@@ -25,7 +27,11 @@ class host_memory final : public ref_counted {
     // Direct I/O needs whole pages.
     const auto page = static_cast<std::size_t>(getpagesize());
     void* start = nullptr;
-    if (posix_memalign(&start, large ? huge_page : size >= page ? page : cache_line, size) != 0) {
+    if ((large && !fits_cgroup(size)) || posix_memalign(&start,
+                                                        large          ? huge_page
+                                                        : size >= page ? page
+                                                                       : cache_line,
+                                                        size) != 0) {
       cpu().refuse_allocation(size, memory_kind::pageable);
     }
     bytes_.reset(start);
@@ -103,13 +109,17 @@ class cpu_device final : public device {
   std::string name() override { return field_in("/proc/cpuinfo", "model name").value_or("CPU"); }
 
   memory_totals memory_info() override {
-    const auto bytes = [](const char* field, int fallback) {
+    const auto bytes = [](const char* field, int fallback) -> std::size_t {
       const auto text = field_in("/proc/meminfo", field);
       return text ? std::strtoull(text->c_str(), nullptr, 10) * kib
                   : static_cast<std::size_t>(sysconf(fallback) * sysconf(_SC_PAGESIZE));
     };
-    return {bytes("MemAvailable", _SC_AVPHYS_PAGES), bytes("MemTotal", _SC_PHYS_PAGES)};
+    const memory_totals allowed = cgroup_memory();
+    return {std::min(bytes("MemAvailable", _SC_AVPHYS_PAGES), allowed.free),
+            std::min(bytes("MemTotal", _SC_PHYS_PAGES), allowed.total)};
   }
+
+  bool within_limit(std::size_t size) override { return fits_cgroup(size); }
 
   device_report report() override { return {.kernels = "not used on cpu"}; }
   device_usage stats() override { return {.by_kind = {meter(memory_kind::pageable).read()}}; }

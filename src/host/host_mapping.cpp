@@ -71,7 +71,8 @@ descriptor make_memfd(std::size_t size) {
 }  // namespace
 
 intrusive_ptr<mapping> map_new_pages(device& cpu, std::size_t size, mapped_for users) {
-  if (!could_ever_fit(size)) cpu.refuse_allocation(size, memory_kind::pageable);
+  if (!could_ever_fit(size) || !cpu.within_limit(size))
+    cpu.refuse_allocation(size, memory_kind::pageable);
   size = round_up(size, size >= huge_page ? huge_page : static_cast<std::size_t>(getpagesize()));
   descriptor memfd = users == mapped_for::any_process ? make_memfd(size) : descriptor();
   const int sharing = users == mapped_for::this_process ? MAP_PRIVATE : MAP_SHARED;

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <cstddef>
-#include <string>
 
 namespace devbuf::host {
 
@@ -13,9 +12,5 @@ std::size_t count_threads();
 // Names the calling thread, and gives it the batch scheduling policy, so that on waking it does not
 // preempt the thread that woke it.
 void prepare_worker(const char* name);
-
-// The tightest quota on the cgroups that `membership` lists under `root`, and on their parents, in
-// whole CPUs. SIZE_MAX if there is none.
-std::size_t cgroup_cpus(const std::string& membership, const std::string& root);
 
 }  // namespace devbuf::host

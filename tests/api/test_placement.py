@@ -176,7 +176,7 @@ def test_large_pinned_memory_is_registered_unless_that_fails(gpu, driver):
         (
             "65\n",
             "0",
-            ["thread 65", "thread none", "range 65", "range 65", "thread 65", "thread none"],
+            ["thread 65", "thread none", "range 65", "range 65", "range 65"],
         ),
         ("-1\n", "0", []),
         ("65\n", "3", []),

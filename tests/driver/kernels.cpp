@@ -16,6 +16,10 @@ std::byte* checked(unsigned long long at, std::size_t size, bool writing) {
   if (found && found->on_device() && found->device != running_device) {
     reject(CUDA_ERROR_ILLEGAL_ADDRESS, "a kernel touched another GPU's memory");
   }
+  static const bool pins_keep_address = setting("HOST_POINTERS", 1) != 0;
+  if (found && found->kind == memory_kind::registered && !pins_keep_address) {
+    reject(CUDA_ERROR_ILLEGAL_ADDRESS, "a kernel used the host's address of registered memory");
+  }
   return reach(at, size, writing);
 }
 
@@ -131,25 +135,15 @@ using namespace test_driver;
 
 extern "C" {
 
-CUresult cuModuleLoadData(CUmodule* module, const void* image) {
-  return api(__func__, needs_context | unsafe_in_capture, [&] {
-    if (const int result = setting("MODULE_RESULT", 0))
-      throw refusal{static_cast<CUresult>(result)};
-    *module = static_cast<CUmodule>(const_cast<void*>(image));
-  });
-}
-
 CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* name) {
   return api(__func__, needs_context, [&] {
-    const std::string entry = std::string(".entry ") + name + "(";
     for (CUfunc_st& each : devbuf::kernels::functions) {
-      if (std::strcmp(each.name, name) == 0 &&
-          std::strstr(reinterpret_cast<const char*>(module), entry.c_str())) {
+      if (std::strcmp(each.name, name) == 0 && module_has(module, name)) {
         *function = &each;
         return;
       }
     }
-    reject(CUDA_ERROR_NOT_FOUND, "a kernel that the PTX lacks");
+    reject(CUDA_ERROR_NOT_FOUND, "a kernel that the module lacks");
   });
 }
 

@@ -166,6 +166,7 @@ struct machine {
 
 machine& the_machine();
 int setting(const char* name, int fallback);
+inline int architecture() { return setting("ARCHITECTURE", 90); }
 // The GPU behind each ordinal, by CUDA_VISIBLE_DEVICES.
 const std::vector<int>& visible_gpus();
 
@@ -203,6 +204,9 @@ const allocation* find_allocation(CUdeviceptr at);
 std::size_t bytes_in_use(int device, bool on_host);
 // Where a GPU's access really goes. A range that is not all in one live allocation is a fault.
 std::byte* reach(CUdeviceptr at, std::size_t size, bool writing);
+
+// modules.cpp
+bool module_has(CUmodule module, const std::string& kernel);
 
 // transfers.cpp
 CUresult copy_batch_12080(const CUdeviceptr* dsts, const CUdeviceptr* srcs,

@@ -5,6 +5,7 @@ shared_library(
   'machine.cpp',
   'mappings.cpp',
   'memory.cpp',
+  'modules.cpp',
   'queues.cpp',
   'streams.cpp',
   'transfers.cpp',

@@ -1,5 +1,7 @@
 // Poses as a machine with NUMA nodes. The PCI devices are those in the folder TEST_PCI, and the
 // thread's memory policy is TEST_POLICY. Each change of a policy is printed instead of being made.
+// It also poses as a container, whose cgroups are in the folder TEST_CGROUPS and listed in its
+// `self`.
 #include <dlfcn.h>
 #include <sys/syscall.h>
 
@@ -28,6 +30,11 @@ FILE* open_instead(const char* function, std::string path, const char* mode) {
   constexpr std::string_view devices = "/sys/bus/pci/devices";
   const char* const folder = std::getenv("TEST_PCI");
   if (folder && path.starts_with(devices)) path.replace(0, devices.size(), folder);
+  constexpr std::string_view cgroups = "/sys/fs/cgroup";
+  if (const char* const made_up = std::getenv("TEST_CGROUPS")) {
+    if (path == "/proc/self/cgroup") path = std::string(made_up) + "/self";
+    if (path.starts_with(cgroups)) path.replace(0, cgroups.size(), made_up);
+  }
   return reinterpret_cast<decltype(&std::fopen)>(dlsym(RTLD_NEXT, function))(path.c_str(), mode);
 }
 

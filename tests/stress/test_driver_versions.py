@@ -62,3 +62,24 @@ def test_pageable_source_is_read_during_the_call_on_a_gpu_that_could_read_it_lat
         print(buffer.tobytes())
     """
     assert output_of(code, TEST_DRIVER_HOST_PAGE_TABLES="1") == "b'abcabc'"
+
+
+def test_a_rings_slot_outlives_a_gpu_that_could_read_it_later(driver, tmp_path):
+    """The stream has used up its share of staging, so the slot is on the heap."""
+    code = f"""
+        import devbuf
+        from support import noise
+        from support.driver import ForeignStream, Gate
+        theirs = ForeignStream()
+        stream, buffer = devbuf.Stream.wrap(theirs), devbuf.Buffer(9000)
+        with devbuf.Buffer.open({str(tmp_path / "file")!r}, "w", nbytes=9000) as file:
+            file.copy_from(noise(9000))
+            with Gate(theirs) as gate:
+                devbuf.Buffer(28 << 20).copy_from(bytes(28 << 20), stream=stream)
+                gate.open_soon()
+                buffer.copy_from(file, stream=stream)
+                for each in [devbuf.Buffer(256 << 10, "cpu") for _ in range(8)]:
+                    each.fill(0)
+        print(buffer.tobytes() == noise(9000))
+    """
+    assert output_of(code, TEST_DRIVER_HOST_PAGE_TABLES="1") == "True"

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import devbuf
-from support import KIB, KINDS, ROOT, holding, noise, python, tuned
+from support import KIB, KINDS, ON_TEST_DRIVER, ROOT, holding, noise, python, tuned
 from support.layouts import DTYPES, REARRANGING, draw_array, draw_stream, shapes
 
 NEVER = 1 << 62
@@ -159,7 +159,14 @@ def test_copy_blocks(device, route, data, dtype, count):
 
 
 @pytest.mark.exhaustive
-def test_driver_calls_alone_give_the_same_bytes(gpu):
+@pytest.mark.parametrize(
+    "setting",
+    [{"DEVBUF_KERNELS": "0"}, {"TEST_DRIVER_HOST_POINTERS": "0"}],
+    ids=["everywhere", "over the bus"],
+)
+def test_driver_calls_alone_give_the_same_bytes(gpu, setting):
+    if "DEVBUF_KERNELS" not in setting and not ON_TEST_DRIVER:
+        pytest.skip("needs the test driver")
     selection = (
         "cuda and (built or chunks or exactly or large_fill or pairs_of_types) and not alone"
     )
@@ -178,6 +185,6 @@ def test_driver_calls_alone_give_the_same_bytes(gpu):
         "-k",
         selection,
         *files,
-        DEVBUF_KERNELS="0",
+        **setting,
     )
     assert result.returncode == 0 and re.search(r"\b\d\d+ passed", result.stdout), result.stdout

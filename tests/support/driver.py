@@ -259,6 +259,10 @@ class Controls:
         finally:
             self.library.test_stall(False)
 
+    def hold_compiler(self, held):
+        """While it is held, compiling PTX does not end."""
+        self.library.test_hold_compiler(held)
+
     def drain(self):
         """Runs all queued work, unknown to devbuf."""
         self.library.test_drain()

@@ -1,5 +1,3 @@
-#include "host/thread_count.hpp"
-
 #include <unistd.h>
 
 #include <cstdint>
@@ -8,6 +6,7 @@
 #include <map>
 #include <string>
 
+#include "host/cgroups.hpp"
 #include "unit_tests.hpp"
 
 namespace {

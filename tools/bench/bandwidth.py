@@ -87,14 +87,14 @@ def bandwidth(peers):
             "PyTorch": "t_dst.copy_(t_src, True)",
         }
         yield cases.writing(
-            "1 MiB from pageable memory behind 1 s of work, to return",
+            "1 MiB from pageable memory behind 50 ms of work, to return",
             names,
             sides,
             first[:MIB],
             data[:MIB],
             seconds=0,
-            samples=3,
-            before="torch.cuda._sleep(2_000_000_000)",
+            samples=50,
+            before="torch.cuda._sleep(100_000_000)",
         )
 
 

@@ -11,6 +11,12 @@ from devbuf._bench.harness import Case
 
 LOOP = "for a, b in zip(dsts, srcs): devbuf.copy(a, b, stream=s)"
 
+# What devbuf does for tensors on a stream that is not theirs: it goes behind their own stream, and
+# keeps the allocator from reusing them. Here `ts` stands for that other stream.
+SAFE_FOREACH = """ts.wait_stream(torch.cuda.default_stream())
+torch._foreach_copy_(t_dsts, t_srcs, True)
+for it in t_dsts + t_srcs: it.record_stream(ts)"""
+
 
 def batches(peers):
     for kinds in [("device", "pinned"), ("pinned", "device"), ("device", "device")]:
@@ -21,6 +27,7 @@ def batches(peers):
         }
         if kinds == ("device", "device") and "torch" in peers.names:
             sides["devbuf, tensors"] = "devbuf.copy_batch(t_dsts, t_srcs, stream=s)"
+            sides["PyTorch, safely on another stream"] = SAFE_FOREACH
             sides["devbuf, tensors on their stream"] = (
                 "devbuf.copy_batch(t_dsts, t_srcs, stream=ts_wrapped)\nts_wrapped.synchronize()"
             )

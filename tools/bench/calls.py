@@ -4,6 +4,7 @@ import array
 import os
 import subprocess
 import sys
+import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -205,3 +206,33 @@ def imports(peers):
                 float(subprocess.check_output([sys.executable, "-c", code.format(modules[side])]))
             )
     yield summarise("import, in a new process", samples)
+
+
+FIRST_FILL = """
+import time, torch, devbuf
+tensor = torch.zeros(256, dtype=torch.uint8, device="cuda")
+torch.cuda.synchronize()
+start = time.perf_counter()
+{}
+torch.cuda.synchronize()
+print(time.perf_counter() - start)
+assert torch.from_dlpack(tensor).tolist() == [7] * 256
+"""
+
+
+def first_calls(peers):
+    """PyTorch has made the context, and the driver's cache of compiled code is empty."""
+    sides = {
+        "devbuf": ("devbuf.fill(tensor, 7)", "1"),
+        "devbuf, with a new Buffer": ("(tensor := devbuf.Buffer(256)).fill(7)", "1"),
+        "devbuf, with only PTX": ("devbuf.fill(tensor, 7)", "ptx"),
+    }
+
+    def seconds(call, kernels):
+        with tempfile.TemporaryDirectory() as cache:
+            settings = os.environ | {"CUDA_CACHE_PATH": cache, "DEVBUF_KERNELS": kernels}
+            command = [sys.executable, "-c", FIRST_FILL.format(call)]
+            return float(subprocess.check_output(command, env=settings))
+
+    samples = {side: [seconds(*it) for _ in range(3)] for side, it in sides.items()}
+    yield summarise("the first fill of 256 B in a new process", samples)

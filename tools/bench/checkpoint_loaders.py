@@ -14,7 +14,7 @@ import time
 import torch
 from checkpoint_files import all_equal, evict, llama_shapes, random_tensors
 
-THREADS = 16
+THREADS = min(16, len(os.sched_getaffinity(0)))
 GPU = "cuda:0"
 
 

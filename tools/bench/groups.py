@@ -33,6 +33,7 @@ LAYOUTS = {
     "conversions": layouts.conversions,
 }
 JOBS = {
+    "first-calls": calls.first_calls,
     "kv": job_kv.kv,
     "checkpoint": job_checkpoint.checkpoint,
     "server": job_server.serving,

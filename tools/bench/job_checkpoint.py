@@ -132,7 +132,7 @@ class Checkpoint:
             check=lambda: all_equal(self.torch, devbuf.safetensors.load(target), self.stored),
             unchecked={"C pwrite": f"plain.write(target / 'plain', nbytes, direct={sync})"},
             warm_up=False,
-            samples=3,
+            samples=5 if sync else 3,
         )
 
     def extra_memory(self):
@@ -150,8 +150,9 @@ class Checkpoint:
 
 
 @contextlib.contextmanager
-def loader_processes(peers, cache):
-    """Gives a function for each side, which times a load in that side's own process."""
+def loader_processes(peers, cache, cores=None):
+    """Gives a function for each side, which times a load in that side's own process. As in a new
+    container, the driver's cache of compiled code is empty there."""
     from checkpoint_loaders import LOADERS
 
     def timer(child):
@@ -161,32 +162,55 @@ def loader_processes(peers, cache):
 
         return seconds
 
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
+    def start(side):
+        pinning = ["taskset", "-c", ",".join(map(str, sorted(os.sched_getaffinity(0))[:cores]))]
+        return subprocess.Popen(
+            [*pinning, sys.executable, HERE / "checkpoint_loaders.py", side, cache],
+            env=os.environ
+            | {"CUDA_CACHE_PATH": stack.enter_context(tempfile.TemporaryDirectory())},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            bufsize=0,
+        )
+
     with contextlib.ExitStack() as stack:
         children = {
-            side: stack.enter_context(
-                subprocess.Popen(
-                    [sys.executable, HERE / "checkpoint_loaders.py", side, cache], **pipes
-                )
-            )
+            side: stack.enter_context(start(side))
             for side in LOADERS
             if library_of(side) not in peers.absent and not (cache == "cold" and "mapped" in side)
         }
         yield {side: timer(it) for side, it in children.items() if it.stdout.readline()}
+        for child in children.values():
+            child.stdin.close()  # so that they all end at once
 
 
-def in_turns(files, title, timers, rounds):
-    times = {side: [] for side in timers}
-    for side in [*timers, *reversed(timers)][: rounds * len(timers)]:
+def in_turns(files, timers, rounds, times=None):
+    """Adds to each side's list of times."""
+    times = {} if times is None else times
+    for side in ([*timers, *reversed(timers)] * rounds)[: rounds * len(timers)]:
         with contextlib.suppress(ValueError, BrokenPipeError):  # its process has said why it failed
-            times[side].append(timers[side](files.paths))
-    times = {side: it * 2 for side, it in times.items() if it}
+            seconds = timers[side](files.paths)
+            times.setdefault(side, []).append(seconds)
+    return times
+
+
+def summary(files, title, times):
+    times = {side: it * 2 for side, it in times.items()}
     return summarise(f"checkpoint, {files.title}: {title}", times, nbytes=files.nbytes)
 
 
 def first_loads(files):
-    with loader_processes(files.peers, "cached") as timers:
-        return in_turns(files, "a first load", timers, 1)
+    times = {}
+    for _ in range(3):
+        with loader_processes(files.peers, "cached") as timers:
+            in_turns(files, timers, 1, times)
+    return summary(files, "a first load", times)
+
+
+def loads_on_four_cores(files):
+    with loader_processes(files.peers, "cached", cores=4) as timers:
+        in_turns(files, timers, 1)
+        return summary(files, "on 4 cores", in_turns(files, timers, 3))
 
 
 def cold_loads(files):
@@ -197,7 +221,7 @@ def cold_loads(files):
 
     evict(files.paths)
     with loader_processes(files.peers, "cold") as timers:
-        return in_turns(files, "cold", {**timers, "C direct pread": plain}, 2)
+        return summary(files, "cold", in_turns(files, {**timers, "C direct pread": plain}, 2))
 
 
 def working_loaders(peers, paths):
@@ -278,6 +302,8 @@ def model_cases(peers, folder, wanted):
     files = Checkpoint(peers, "a model", llama_shapes(), folder / "model")
     if wanted("a first load"):
         yield first_loads(files)
+    if wanted("on 4 cores"):
+        yield loads_on_four_cores(files)
     # This comes before any peer runs in this process, since some keep the files mapped.
     if wanted("model: cold"):
         yield cold_loads(files)

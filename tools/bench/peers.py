@@ -51,7 +51,7 @@ class Raw:
         self.driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0)
         self.driver.cuCtxPushCurrent_v2(context)
         self.driver.cuStreamCreate(ctypes.byref(self.stream), 1)
-        finder = HERE.parents[1] / "src/cuda/kernels/embed_ptx.py"
+        finder = HERE.parents[1] / "src/cuda/kernels/embed_kernels.py"
         include = subprocess.check_output([sys.executable, finder, "include-dir"], text=True)
         self.include = include.strip()
         self.library = compiled("raw.cpp", ctypes.CDLL, self.include)

@@ -95,6 +95,8 @@ inline constexpr std::size_t host_box = 32 * kib;
   X(chunk_max, bounds::staging_segment)                                                            \
   /* A transfer's ring is a stream's whole share of the arena: 10 to 35% faster than 16 MiB. */    \
   X(ring_bytes, bounds::staging / 4)                                                               \
+  /* This many chunks of a cached file go to the GPU in one call. */                               \
+  X(chunks_at_once, 2)                                                                             \
   /* copy_batch stages uploads of this size first. Mixed with short ones, they are 12% slower. */  \
   X(staged_first_min, 2 * mib)                                                                     \
   /* A transfer writes up to this many files side by side, a stripe of each in turn. */            \
@@ -121,6 +123,8 @@ inline constexpr std::size_t host_box = 32 * kib;
   X(grain_max, 256 * kib)                                                                          \
   /* Below this size, waking a worker costs as much as it saves. */                                \
   X(threaded_min, 128 * kib)                                                                       \
+  /* After a pause that takes a copy this many times as large: at 1 MiB, waking loses 50%. */      \
+  X(waking_factor, 16)                                                                             \
   /* Uploads between these sizes fill the ring with streaming stores, which gain 25 to 90%. */     \
   /* At 1 GiB memory bandwidth is the limit, and they lose 20%. */                                 \
   X(streaming_up_min, 128 * kib)                                                                   \

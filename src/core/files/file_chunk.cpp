@@ -96,7 +96,11 @@ void file_chunk::add(const file_part& part, address slot, memory_location slot_a
   ++parts_;
   payload_ += part.box.count() * part.box.dst_item();
 
-  if (!router_) router_.emplace(moves_.emplace(rules_.ordinal), 0);
+  if (!router_) {
+    plan& fresh = moves_.emplace(rules_.ordinal);
+    fresh.of_file_chunk = true;
+    router_.emplace(fresh, 0);
+  }
   slot_at.follows = true;
   memory_location memory_at = part.memory_at;
   memory_at.follows = part.follows;
@@ -138,6 +142,17 @@ void file_chunk::seal() {
     }
   }
   segments_ = std::move(cut);
+}
+
+bool file_chunk::try_pass_moves_to(file_chunk& other) {
+  if (!moves_ || !other.moves_ || other.moves_->bus.flat.empty()) return false;
+  auto flat = std::exchange(moves_->bus.flat, {});
+  if (!moves_->empty()) {
+    moves_->bus.flat = std::move(flat);
+    return false;
+  }
+  for (const piece& part : flat) other.moves_->bus.flat.push_back(part);
+  return true;
 }
 
 void file_chunk::clear() noexcept {

@@ -62,6 +62,9 @@ class file_chunk : immovable {
   std::size_t payload() const noexcept { return payload_; }  // its bytes in the file, less the gaps
   plan* moves() noexcept { return moves_ ? &*moves_ : nullptr; }
 
+  // Adds its moves to those of another sealed chunk, if they are all flat copies over the bus.
+  bool try_pass_moves_to(file_chunk& other);
+
   // These are known once it is sealed.
   std::size_t segment_count() const noexcept { return segments_.size(); }
   std::size_t segments_on_disk() const noexcept { return on_disk_; }

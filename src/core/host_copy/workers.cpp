@@ -219,7 +219,13 @@ std::size_t grain_for(std::size_t bytes) {
 }
 
 std::size_t helpers_for(std::size_t bytes) {
-  return bytes < tuning.threaded_min ? 0 : std::min(threads() - 1, bytes / tuning.grain_min);
+  if (bytes < tuning.threaded_min) return 0;
+  // A short copy after a pause is over before sleeping workers could help. A run of them is not.
+  static constinit thread_local std::chrono::steady_clock::time_point last_copy;
+  const auto now = std::chrono::steady_clock::now();
+  const bool after_pause = now - std::exchange(last_copy, now) > std::chrono::milliseconds(5);
+  if (after_pause && bytes / tuning.waking_factor < tuning.threaded_min) return 0;
+  return std::min(threads() - 1, bytes / tuning.grain_min);
 }
 
 void start(crew which) {

@@ -58,6 +58,12 @@ struct piece_list {
 
   bool empty() const noexcept { return flat.empty() && strided.empty(); }
 
+  std::size_t flat_bytes() const noexcept {
+    std::size_t bytes = 0;
+    for (const piece& part : flat) bytes += part.size;
+    return bytes;
+  }
+
   // Extends the last piece where the new one continues it on both sides.
   [[gnu::always_inline]] void append(const piece& next) {
     if (next.dst_follows && next.src_follows && !flat.empty()) {
@@ -144,6 +150,7 @@ struct plan {
   std::vector<file_piece> files;        // the core does these itself, after the back end's part
   fill_piece fill;
   link bus_link = link::bus;
+  bool of_file_chunk = false;  // its copies are between the operands and one slot of a file's ring
 
   std::unique_ptr<plan> first;  // copies overlapped sources to temporaries, and runs first
   std::vector<plan> elsewhere;  // pieces that belong to other GPUs

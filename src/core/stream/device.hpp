@@ -58,7 +58,7 @@ struct managed_advice {
 // For `python -m devbuf`.
 struct device_report {
   int driver_version = 0;
-  std::string kernels;  // "loaded", or why not
+  std::string kernels;  // which kind was loaded, or why none was
 };
 
 // The cpu or one GPU. It lives as long as the process. Any thread may call, without the GIL; each
@@ -75,6 +75,10 @@ class device : immovable {
   virtual void trim() = 0;
 
   usage_meter& meter(memory_kind kind) noexcept { return meters_[static_cast<std::size_t>(kind)]; }
+
+  // For the cpu: whether a container's limit leaves room for so many more bytes. The system would
+  // allocate them anyway, and kill the process as they were touched.
+  virtual bool within_limit(std::size_t /*size*/) { return true; }
 
   virtual gpu_uuid uuid() { return {}; }
   virtual int numa_node() { return no_node; }

@@ -59,6 +59,9 @@ class device_queue : public ref_counted {
 
   virtual void prefetch(extent /*managed*/, int /*ordinal*/) {}
 
+  // Says that a file transfer is about to lease that much staging.
+  virtual void expect_staging(std::size_t /*size*/) {}
+
   // Pinned staging for a file transfer, or an empty result. It never waits, and never takes more
   // than a stalled stream could, since a disk can be as slow as that.
   virtual allocation try_lease_staging(tracked_queue& /*holder*/, std::size_t /*size*/) {

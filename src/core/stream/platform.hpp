@@ -28,7 +28,7 @@ class gpu_platform : immovable {
   // Host bytes count as pinned only if a single registration covers them all.
   virtual pointer_info locate(extent bytes) = 0;
 
-  // Whether locate() would say pageable, and not maybe_pinned. This is the cheaper question.
+  // Whether the driver would treat the bytes as pageable, and so read them during its call.
   virtual bool is_surely_pageable(extent bytes) = 0;
 
   // The stream object for a CUstream. The default handles name no device, so `home` supplies

@@ -4,6 +4,7 @@
 #include "core/plan/planner.hpp"
 #include "core/stream/file_transfer.hpp"
 #include "core/stream/platform.hpp"
+#include "core/stream/pooled_stream.hpp"
 
 namespace devbuf {
 namespace {
@@ -27,6 +28,12 @@ void check_capturable(const plan& work) {
   if (!work.elsewhere.empty() || !work.crossings.empty()) {
     refuse_capture("memory of another GPU cannot be used", "capture on that GPU's stream");
   }
+}
+
+std::size_t bytes_into_gpu(const plan& work) noexcept {
+  std::size_t bytes = 0;
+  for (const file_piece& each : work.files) bytes += on_gpu(each.dst_at.kind) ? each.size : 0;
+  return bytes;
 }
 
 }  // namespace
@@ -114,6 +121,31 @@ bool tracked_queue::execute_with_files(const request& work, plan& pieces, const 
   return queued;
 }
 
+// The driver's batched copy, which fills the bus best, refuses a default stream. So a long transfer
+// for one runs on a pooled stream, with events before and after it.
+bool tracked_queue::execute_with_files_aside(const request& work, plan& pieces,
+                                             const execution& how) {
+  const intrusive_ptr<pooled_stream> borrowed = pooled_stream::borrow(home);
+  tracked_queue& aside = borrowed->queue();
+  aside.backend().wait_event(*backend_->record_event(false));
+  std::exception_ptr problem;
+  try {
+    aside.execute_with_files(work, pieces, how, manner::in_call);
+  } catch (...) {
+    problem = std::current_exception();
+  }
+  try {
+    backend_->wait_event(*aside.backend().record_event(false));
+  } catch (...) {
+    // This queue will hold the operands, but is not behind the work.
+    aside.backend().synchronize();
+    throw;
+  }
+  keep(borrowed);
+  if (problem) std::rethrow_exception(problem);
+  return true;
+}
+
 void tracked_queue::run(request& work, cancel_token& stop, manner way) {
   const bool captured = way == manner::captured;
   plan pieces(home.ordinal);
@@ -134,8 +166,14 @@ void tracked_queue::run(request& work, cancel_token& stop, manner way) {
   } else {
     bool queued = true;
     try {
-      queued = work.touches_file() ? execute_with_files(work, pieces, how, way)
-                                   : backend_->execute(*this, pieces, how);
+      if (!work.touches_file()) [[likely]] {
+        queued = backend_->execute(*this, pieces, how);
+      } else if (home.ordinal != cpu_ordinal && is_default(backend_->handle()) &&
+                 bytes_into_gpu(pieces) > tuning.ring_bytes) {
+        queued = execute_with_files_aside(work, pieces, how);
+      } else {
+        queued = execute_with_files(work, pieces, how, way);
+      }
     } catch (...) {
       hold_operands(work, way != manner::for_job);
       throw;

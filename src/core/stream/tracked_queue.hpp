@@ -124,6 +124,7 @@ class tracked_queue : public pending_work {
 
  private:
   bool execute_with_files(const request& work, plan& pieces, const execution& how, manner way);
+  bool execute_with_files_aside(const request& work, plan& pieces, const execution& how);
   void hold_operands(request& work, bool movable);
   template <class Source>
   void add_holds(std::size_t count, Source source) {

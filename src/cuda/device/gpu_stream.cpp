@@ -73,6 +73,7 @@ class gpu_queue final : public device_queue, private deferred_release {
                                              cancel_token& stop) override;
   void replay(const ref_counted& recorded, const execution& how) override;
   void prefetch(extent managed, int ordinal) override;
+  void expect_staging(std::size_t size) override { gpu_.staging.pin_ahead(size, crew::files); }
   allocation try_lease_staging(tracked_queue& holder, std::size_t size) override {
     return arena_client(gpu_.staging, holder).try_lease_within_share(size);
   }

@@ -13,15 +13,6 @@
 namespace devbuf::cuda {
 namespace {
 
-bool uses_host_page_tables(int ordinal) {
-  CUdevice device = 0;
-  driver.device_get(&device, ordinal);
-  int value = 0;
-  driver.device_attribute(&value, CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS_USES_HOST_PAGE_TABLES,
-                          device);
-  return value != 0;
-}
-
 // Any thread may call. The list of GPUs never changes, and the pin registry has its own locks.
 class platform final : public gpu_platform {
  public:
@@ -30,7 +21,7 @@ class platform final : public gpu_platform {
     driver.device_count(&devices);
     for (int i = 0; i < devices; ++i) {
       gpus_.emplace_back(i);
-      reads_pageable_ = reads_pageable_ || uses_host_page_tables(i);
+      reads_pageable_ = reads_pageable_ || reads_pageable_in_place(i);
     }
   }
 
@@ -53,11 +44,7 @@ class platform final : public gpu_platform {
     return at(ordinal);
   }
 
-  pointer_info locate(extent bytes) override {
-    pointer_info found = pins_.locate(bytes);
-    if (reads_pageable_ && found.at.kind == memory_kind::pageable) found.at.maybe_pinned = true;
-    return found;
-  }
+  pointer_info locate(extent bytes) override { return pins_.locate(bytes); }
 
   bool is_surely_pageable(extent bytes) override {
     return !reads_pageable_ && !pins_.overlaps(bytes) && !driver_knows(bytes.low);
@@ -77,9 +64,7 @@ class platform final : public gpu_platform {
   const unsigned generation_ = this_generation();
   std::deque<gpu> gpus_;
   pin_registry pins_;
-  // Some GPUs, such as Grace Hopper's, can read pageable memory in place. There the driver need not
-  // stage it, and might read it after the call has returned.
-  bool reads_pageable_ = false;
+  bool reads_pageable_ = false;  // some GPU does
 };
 
 // Never destroyed: at exit the driver may be gone first.
@@ -117,6 +102,8 @@ gpu_platform* gpus_if_started() {
   platform* const known = started.load(std::memory_order_acquire);
   return known && !known->inherited() ? known : nullptr;
 }
+
+void finish_compiling() noexcept { kernels::ptx_compilation::finish_all(); }
 
 gpu_platform* gpus_if_in_use() {
   if (started) return gpus_if_started();

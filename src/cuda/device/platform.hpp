@@ -10,4 +10,7 @@ gpu_platform* gpus_if_present();
 gpu_platform* gpus_if_started();
 gpu_platform* gpus_if_in_use();
 
+// Call this at interpreter exit. It waits for any PTX that is being compiled.
+void finish_compiling() noexcept;
+
 }  // namespace devbuf::cuda

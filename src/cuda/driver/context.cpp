@@ -11,6 +11,15 @@ void refuse_after_fork() {
               {.code = 3, .name = "CUDA_ERROR_NOT_INITIALIZED"});
 }
 
+bool reads_pageable_in_place(int ordinal) {
+  CUdevice device = 0;
+  driver.device_get(&device, ordinal);
+  int value = 0;
+  driver.device_attribute(&value, CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS_USES_HOST_PAGE_TABLES,
+                          device);
+  return value != 0;
+}
+
 context::context(int device_ordinal) : ordinal(device_ordinal) {
   CUdevice device = 0;
   driver.device_get(&device, ordinal);
@@ -19,10 +28,13 @@ context::context(int device_ordinal) : ordinal(device_ordinal) {
     driver.device_attribute(&value, which, device);
     return static_cast<unsigned>(value);
   };
+  architecture = static_cast<int>(10 * attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) +
+                                  attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR));
   multiprocessors = attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
   widest_pitch = attribute(CU_DEVICE_ATTRIBUTE_MAX_PITCH);
   has_pools = attribute(CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED) != 0;
   pins_keep_address = attribute(CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM) != 0;
+  reads_pageable = reads_pageable_in_place(ordinal);
   can_prefetch = attribute(CU_DEVICE_ATTRIBUTE_CONCURRENT_MANAGED_ACCESS) != 0;
   can_map = attribute(CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED) != 0;
   can_share = attribute(CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED) != 0;

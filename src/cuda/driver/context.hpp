@@ -12,6 +12,10 @@ namespace devbuf::cuda {
 
 [[noreturn]] void refuse_after_fork();
 
+// Some GPUs, such as Grace Hopper's, can read pageable memory in place. There the driver need not
+// stage it, and might read it after the call has returned, so devbuf always stages it itself.
+bool reads_pageable_in_place(int ordinal);
+
 // A GPU's primary context and the attributes that devbuf needs. It is retained for the life of the
 // process, as the CUDA runtime does. It never changes, so any thread may read it.
 class context : immovable {
@@ -23,11 +27,13 @@ class context : immovable {
 
   int ordinal;
   CUcontext handle = nullptr;
+  int architecture;  // the compute capability, as 10 * major + minor
   unsigned multiprocessors;
   std::size_t total_memory = 0;
   std::size_t widest_pitch;
   bool has_pools;
   bool pins_keep_address;  // the GPU sees registered host memory at the host's own address
+  bool reads_pageable;     // see reads_pageable_in_place()
   bool can_prefetch;
   bool can_map;        // it has the virtual memory calls
   bool can_share;      // and can export that memory as a descriptor

@@ -82,6 +82,10 @@ namespace devbuf::cuda {
   X(record_event, cuEventRecord, 2000)                               \
   X(query_event, cuEventQuery, 2000)                                 \
   X(elapsed_time, cuEventElapsedTime, 2000)                          \
+  X(create_linker, cuLinkCreate, 6050)                               \
+  X(add_to_linker, cuLinkAddData, 6050)                              \
+  X(link, cuLinkComplete, 5050)                                      \
+  X(destroy_linker, cuLinkDestroy, 5050)                             \
   X(load_module, cuModuleLoadData, 2000)                             \
   X(module_function, cuModuleGetFunction, 2000)                      \
   X(launch, cuLaunchKernel, 4000)

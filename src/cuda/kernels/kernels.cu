@@ -1,4 +1,4 @@
-// The kernels' entry points. embed_ptx.py compiles this file at build time.
+// The kernels' entry points. embed_kernels.py compiles this file at build time.
 #define DEVBUF_BODY __device__ __forceinline__
 #define DEVBUF_UNROLL _Pragma("unroll")
 #define DEVBUF_KEEP_ROLLED _Pragma("unroll 1")

@@ -116,6 +116,34 @@ allocation arena::take(std::size_t size, const tracked_queue& client, bool ready
   return {found.in->memory.start + found.unit * unit, intrusive_ptr<lease>::adopt(&taken)};
 }
 
+std::unique_ptr<arena::segment> arena::pin_segment() {
+  auto fresh = std::make_unique<segment>();
+  const relaxed_capture_scope scope(context_);
+  fresh->memory = resource_.allocate(segment_size_);
+  if (fresh->memory.start == 0) check(CUDA_ERROR_OUT_OF_MEMORY, "pinning memory for staging");
+  return fresh;
+}
+
+void arena::pin_ahead(std::size_t bytes, crew helpers) {
+  const std::size_t count = std::min(bytes / segment_size_, segments_.size());
+  if (count < 2 || pinned_bytes() >= count * segment_size_) return;
+  const std::scoped_lock one_at_a_time(resizing_);
+  const auto pin = [&](std::size_t i) {
+    try {
+      if (!segments_[i]) {
+        std::unique_ptr<segment> fresh = pin_segment();
+        const std::scoped_lock guard(lock_);
+        segments_[i] = std::move(fresh);
+      }
+    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): grow() tries again
+    }
+  };
+  task_group group(pin, std::min(count, workers::threads()) - 1, helpers);
+  group.release(count);
+  while (group.help()) {
+  }
+}
+
 // Pins another segment, if the client may have one. Returns whether there may now be room.
 bool arena::grow(std::size_t size, const tracked_queue& client, bool ready) {
   const std::scoped_lock one_at_a_time(resizing_);
@@ -126,10 +154,7 @@ bool arena::grow(std::size_t size, const tracked_queue& client, bool ready) {
   if (gap == end || (!ready && !within_share(size, client))) return false;
   guard.unlock();
 
-  auto fresh = std::make_unique<segment>();
-  const relaxed_capture_scope scope(context_);
-  fresh->memory = resource_.allocate(segment_size_);
-  if (fresh->memory.start == 0) check(CUDA_ERROR_OUT_OF_MEMORY, "pinning memory for staging");
+  std::unique_ptr<segment> fresh = pin_segment();
   guard.lock();
   *gap = std::move(fresh);
   guard.unlock();

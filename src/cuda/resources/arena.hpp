@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "core/base/process.hpp"
+#include "core/host_copy/workers.hpp"
 #include "core/stream/tracked_queue.hpp"
 #include "cuda/resources/memory_resource.hpp"
 
@@ -33,6 +34,11 @@ class arena : immovable {
   // Whether a lease could be had without waiting or pinning more.
   bool has_room(std::size_t size, const tracked_queue& client) noexcept;
 
+  // Pins the first segments, up to that many bytes, on several threads at once. Clearing their
+  // pages in turn would take a tenth of a process's first load. A failure is left for a lease to
+  // report.
+  void pin_ahead(std::size_t bytes, crew helpers);
+
   // Frees the segments that nothing leases. That can wait for the whole device.
   void trim();
 
@@ -50,6 +56,7 @@ class arena : immovable {
   bool within_share(std::size_t size, const tracked_queue& client) const noexcept;
   spot find(std::size_t size, const tracked_queue& client, bool ready) const noexcept;
   allocation take(std::size_t size, const tracked_queue& client, bool ready) noexcept;
+  std::unique_ptr<segment> pin_segment();
   bool grow(std::size_t size, const tracked_queue& client, bool ready);
 
   const context& context_;

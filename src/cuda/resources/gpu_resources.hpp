@@ -47,7 +47,7 @@ struct gpu_resources {
 // A device that is a GPU.
 class cuda_device : public device {
  public:
-  // The first call creates the context and loads the kernels.
+  // The first call creates the context and loads the kernels' machine code.
   virtual gpu_resources& open() = 0;
 
  protected:

@@ -67,6 +67,7 @@ void pool_resource::open() {
 }
 
 allocation pinned_resource::allocate(std::size_t size) {
+  if (!back_ends.cpu().within_limit(size)) return {};
   if (allocation registered = try_registering(size); registered.keep) return registered;
   const preferring_node near_gpu(context_.numa_node);
   void* start = nullptr;
@@ -81,10 +82,9 @@ allocation pinned_resource::allocate(std::size_t size) {
 // Where this cannot be done the driver allocates, and reports any failure. So it does when memory
 // is short, since touching pages that the system lacks would get the process killed.
 allocation pinned_resource::try_registering(std::size_t size) const {
-  if (size < tuning.registered_min || !context_.pins_keep_address ||
-      size > back_ends.cpu().memory_info().free) {
-    return {};
-  }
+  // A mapping is made of whole huge pages, which would waste too much on other small sizes.
+  const bool suits = size >= tuning.registered_min || size % huge_page == 0;
+  if (!suits || !context_.pins_keep_address || size > back_ends.cpu().memory_info().free) return {};
   intrusive_ptr<mapping> fresh =
       pinnable_pages(size, mapped_for::forked_children, context_.numa_node, never_cancel);
   const address start = fresh->bytes().low;

@@ -105,7 +105,7 @@ void queue_conversions(const target& on, std::span<const strided_piece> pieces, 
   for (const strided_piece& part : pieces) {
     if (!part.cast) continue;
     if (&part != pieces.data()) on.how.stop.poll();
-    if (!on.gpu.kernels.usable()) {
+    if (!on.wait_for_kernels(over)) {
       convert_on_host(on, part);
     } else if (part.dst.contiguous() && part.src.contiguous()) {
       part.end < tuning.local_direct_min ? short_ones.push_back(&part)

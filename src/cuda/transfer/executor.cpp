@@ -109,11 +109,12 @@ bool move_two_hop_pieces(const target& on, const plan& work, bool up, bool pagea
 }
 
 // Without kernels it is the CPU that converts, which a graph cannot replay.
-void check_needs_no_cpu(const plan& work) {
+void check_needs_no_cpu(const target& on, const plan& work) {
   const auto converts = [](const strided_piece& part) { return static_cast<bool>(part.cast); };
-  if (std::ranges::any_of(work.local.strided, converts) ||
-      std::ranges::any_of(work.bus.strided, converts) ||
-      std::ranges::any_of(work.two_hops, converts, &two_hop_piece::bytes)) {
+  const bool over_bus = std::ranges::any_of(work.bus.strided, converts) ||
+                        std::ranges::any_of(work.two_hops, converts, &two_hop_piece::bytes);
+  if ((over_bus || std::ranges::any_of(work.local.strided, converts)) &&
+      !on.wait_for_kernels(over_bus ? link::bus : link::local)) {
     refuse_capture("cast=True cannot be used without devbuf's kernels",
                    "see python -m devbuf for why they are off");
   }
@@ -134,12 +135,6 @@ bool could_use_kernels(const plan& work) noexcept {
          would(work.downloads, link::bus);
 }
 
-std::size_t flat_bytes(const piece_list& pieces) noexcept {
-  std::size_t bytes = 0;
-  for (const piece& part : pieces.flat) bytes += part.size;
-  return bytes;
-}
-
 // Leaves only the 2D copies in the list, since the driver may refuse one as it is queued.
 void record_pieces(const target& on, piece_list& pieces, link over) {
   piece_list rest;
@@ -154,12 +149,13 @@ void record_pieces(const target& on, piece_list& pieces, link over) {
 }  // namespace
 
 intrusive_ptr<recording> record_plan(target& on, plan& work) {
-  if (!on.gpu.kernels.usable()) return {};
+  if (could_use_kernels(work) && !on.wait_for_kernels(work.bus.empty() ? link::local : link::bus))
+    return {};
   auto made = intrusive_ptr<recording>::make();
   on.into = made.get();
   // A launch over the bus has few blocks, so it can take in the local copies only if they are
   // short.
-  if (!work.bus.flat.empty() && flat_bytes(work.local) <= tuning.joined_launch_max) {
+  if (!work.bus.flat.empty() && work.local.flat_bytes() <= tuning.joined_launch_max) {
     for (const piece& part : work.local.flat) work.bus.flat.push_back(part);
     work.local.flat.clear();
   }
@@ -171,10 +167,10 @@ intrusive_ptr<recording> record_plan(target& on, plan& work) {
 // Downloads and host copies make this thread wait for the stream, so everything else is queued
 // first.
 bool execute_plan(const target& on, const plan& work) {
-  if (!on.gpu.kernels.usable()) [[unlikely]] {
-    if (on.how.captured) check_needs_no_cpu(work);
-    if (on.how.seen && could_use_kernels(work)) observation::blame(reason::no_kernels);
-  }
+  if (on.how.captured) [[unlikely]]
+    check_needs_no_cpu(on, work);
+  if (on.how.seen && on.gpu.kernels.off() && could_use_kernels(work)) [[unlikely]]
+    observation::blame(reason::no_kernels);
   bool queued = work.first && execute_plan(on, *work.first);
   const auto queue = [&](const piece_list& pieces, link over) {
     if (pieces.empty()) return;
@@ -186,13 +182,17 @@ bool execute_plan(const target& on, const plan& work) {
     return true;
   }
   queue(work.local, link::local);
-  queue(work.bus, work.bus_link);
+  if (work.of_file_chunk && try_engine_copies(on, work.bus)) {
+    queued = true;
+  } else {
+    queue(work.bus, work.bus_link);
+  }
   if (!work.two_hops.empty()) [[unlikely]] {
     queued |= move_two_hop_pieces(on, work, true, false);
     queued |= move_two_hop_pieces(on, work, false, false);
     queued |= move_two_hop_pieces(on, work, true, true);
   }
-  if (suits_direct_upload(work.uploads)) {
+  if (suits_direct_upload(work.uploads) && !on.gpu.ctx.reads_pageable) {
     const piece& only = work.uploads.flat[0];
     queue_memcpy(on, only.dst, only.src, only.size);
     queued = true;
@@ -234,12 +234,13 @@ bool runs_promptly(const tracked_queue& queue, gpu_resources& gpu, request& work
     bytes += part.span.size();
     if (part.at.kind == memory_kind::pageable) staged += part.span.size() + kernels::word_size;
   }
+  const bool has_kernels = gpu.kernels.loaded() && gpu.ctx.pins_keep_address;
   // A source that overlaps its destination needs a temporary, and allocating that can wait. Without
   // kernels, the driver's copy from the host to pinned memory blocks.
   for (const region& dst : work.dsts) {
     for (const region& src : work.srcs) {  // one of the lists has a single region
       const bool blocks =
-          dst.at.kind == memory_kind::pinned && !on_gpu(src.at.kind) && !gpu.kernels.usable();
+          dst.at.kind == memory_kind::pinned && !on_gpu(src.at.kind) && !has_kernels;
       plain = plain && !blocks && !dst.span.overlaps(src.span);
     }
   }
@@ -247,8 +248,10 @@ bool runs_promptly(const tracked_queue& queue, gpu_resources& gpu, request& work
   const bool one_call =
       pieces == 1 && !work.dsts.empty() && work.dsts[0].at.kind != memory_kind::pinned;
   const std::size_t tables = one_call ? 0 : table_bytes_for(pieces, bytes);
-  return plain && staged <= tuning.loop_bytes_max &&
-         (gpu.kernels.usable() || pieces <= tuning.loop_driver_calls_max) &&
+  // Asking for kernels that are still PTX may load them, which waits for the GPU.
+  const std::size_t most_calls =
+      gpu.kernels.loaded() || gpu.kernels.off() ? tuning.loop_driver_calls_max : 1;
+  return plain && staged <= tuning.loop_bytes_max && (has_kernels || pieces <= most_calls) &&
          (staged == 0 || gpu.staging.has_room(staged, queue)) &&
          (tables == 0 || gpu.tables.has_room(tables, queue));
 }

@@ -64,9 +64,12 @@ void queue_fill(const target& on, const fill_piece& fill) {
   if (fill.dst.contiguous() && fill.value->is_word_for(fill.dst.base, fill.dst.run)) {
     return set_words(on, {fill.dst.base, fill.dst.run, fill.kind, 0, fill.value});
   }
-  if (!on.gpu.kernels.usable()) return fill_by_driver(on, fill);
-  launch_fill(on, fill.dst, *fill.value,
-              fill.kind == memory_kind::pinned ? link::bus : link::local);
+  const link over = fill.kind == memory_kind::pinned ? link::bus : link::local;
+  // The driver fills a run with a few calls, but from the host to pinned memory those would block.
+  const bool driver_will_do = fill.dst.contiguous() && over == link::local;
+  if (!(driver_will_do ? on.try_for_kernels(over) : on.wait_for_kernels(over)))
+    return fill_by_driver(on, fill);
+  launch_fill(on, fill.dst, *fill.value, over);
 }
 
 }  // namespace devbuf::cuda

@@ -63,6 +63,7 @@ class pipeline : immovable {
 
   void lease_slots() {
     const std::size_t wanted = std::min({chunks_, tuning.ring_bytes / chunk_, most_slots});
+    on_.gpu.staging.pin_ahead(wanted * chunk_, crew::copying);
     arena_client client(on_.gpu.staging, on_.queue);
     do {
       const std::size_t size = end_of(leases_.size()) - leases_.size() * chunk_;

@@ -34,6 +34,26 @@ class target : immovable {
     kept_ ? kept_->push_back(std::move(object)) : queue.keep(std::move(object));
   }
 
+  // Whether a kernel could reach both sides of such a copy. Some GPUs, as under WSL2, see
+  // registered host memory at another address than the host does, which only the driver's copies
+  // translate.
+  bool kernels_reach(link over) const noexcept {
+    return over == link::local || gpu.ctx.pins_keep_address;
+  }
+
+  // These two say whether a kernel can be launched. The first is for work that the driver's own
+  // calls would do far worse, and waits if the PTX has yet to be compiled.
+  bool wait_for_kernels(link over) const {
+    return kernels_reach(over) && gpu.kernels.load(how.stop);
+  }
+
+  // This is for work that a kernel only speeds up, and waits only if the work will be replayed.
+  bool try_for_kernels(link over) const {
+    if (how.captured || into) [[unlikely]]
+      return wait_for_kernels(over);
+    return kernels_reach(over) && gpu.kernels.try_load();
+  }
+
   // It is recorded on `queue`.
   intrusive_ptr<event> record_event() const { return queue.backend().record_event(false); }
 

@@ -194,8 +194,10 @@ void run_rounds(const target& on, const schedule& work, const scratch_pool::loan
 }  // namespace
 
 bool try_two_hops(const target& on, std::span<const two_hop_piece* const> pieces) {
+  const bool to_pinned =
+      std::ranges::any_of(pieces, [](const two_hop_piece* it) { return it->bytes.host_to_pinned; });
   // A graph would keep its scratch for as long as it lives.
-  if (!on.gpu.kernels.usable() || on.how.captured) return false;
+  if (on.how.captured || !on.wait_for_kernels(to_pinned ? link::bus : link::local)) return false;
   const bool pageable = pieces[0]->pageable;
   const schedule work(pieces);
   const scratch_pool::loan slots(on.gpu.scratch, on.queue, pageable ? 1 : work.rounds.size());

@@ -27,6 +27,7 @@ PyObject* arm(PyObject* capsule, PyObject* /*unused*/) {
   PyCapsule_SetDestructor(capsule, [](PyObject*) {
     without_gil([](cancel_token&) {
       reaper::stop();
+      cuda::finish_compiling();
       c_api::completion::stop();
     });
   });

@@ -1,10 +1,11 @@
-"""Build step: finds CUDA's headers, and compiles the kernels to PTX inside a C++ source file.
+"""Build step: finds CUDA's headers, and compiles the kernels into a C++ source file.
 
-    embed_ptx.py include-dir
-    embed_ptx.py nvtx-include-dir
-    embed_ptx.py compile KERNELS.cu SOURCE_ROOT OUTPUT.cpp
+    embed_kernels.py include-dir
+    embed_kernels.py nvtx-include-dir
+    embed_kernels.py compile KERNELS.cu SOURCE_ROOT OUTPUT.cpp PROCESSOR
 
-NVIDIA's PyPI packages come first, since their NVRTC 12.0 writes PTX that a 525 driver accepts.
+NVIDIA's PyPI packages come first, since a 525 driver accepts both the PTX that their NVRTC 12.0
+writes and the machine code that their ptxas 12.9 makes of it.
 """
 
 from __future__ import annotations
@@ -12,9 +13,16 @@ from __future__ import annotations
 import ctypes
 import os
 import shutil
+import subprocess
 import sys
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+
+# Machine code for X.y also runs on every X.z above it, so these serve all GPUs from Turing to
+# Blackwell. Jetson GPUs are outside that rule, so Orin (8.7) gets its own.
+ARCHITECTURES = [75, 80, 90, 100, 120]
+ARM_ARCHITECTURES = [87]
 
 
 def toolkit_roots(package: str) -> Iterator[Path]:
@@ -66,19 +74,43 @@ def compile_ptx(source: Path, source_root: Path) -> str:
     return fetch("PTX")
 
 
-def main(command: str, *paths: str) -> None:
+def assemble(ptx: str, architectures: list[int]) -> dict[int, bytes]:
+    """A cubin for each architecture. The ptxas of another Toolkit may not know them all."""
+    ptxas = find("cuda_nvcc", "bin/ptxas")
+    known = subprocess.check_output([ptxas, "--help"], text=True)
+    cubins = {}
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "kernels.ptx").write_text(ptx)
+        for number in architectures:
+            if f"'sm_{number}'" in known:
+                command = [str(ptxas), f"-arch=sm_{number}", "kernels.ptx", "-o", "kernels.cubin"]
+                subprocess.check_call(command, cwd=folder)
+                cubins[number] = Path(folder, "kernels.cubin").read_bytes()
+    return cubins
+
+
+def as_cpp(ptx: str, cubins: dict[int, bytes]) -> str:
+    lines = ['#include "cuda/kernels/kernel_images.hpp"', "namespace devbuf::cuda {"]
+    lines.append(f'const char* kernel_ptx() noexcept {{ return R"ptx({ptx})ptx"; }}')
+    lines.append("const char* kernel_cubin(int architecture) noexcept {")
+    for number, cubin in cubins.items():
+        escaped = "".join(map("\\{:o}".format, cubin))
+        lines.append(f'alignas(64) static const char sm_{number}[] = "{escaped}";')
+        lines.append(f"if (architecture == {number}) return sm_{number};")
+    return "\n".join([*lines, "return nullptr;", "}", "}", ""])
+
+
+def main(command: str, *arguments: str) -> None:
     if command == "include-dir":
         print(find("cuda_runtime", "include/cudaTypedefs.h").parent)
         return
     if command == "nvtx-include-dir":
         print(find("nvtx", "include/nvtx3/nvToolsExt.h").parents[1])
         return
-    source, source_root, output = map(Path, paths)
-    output.write_text(
-        "namespace devbuf::cuda {\nconst char* kernel_ptx() noexcept {\n"
-        f'return R"ptx({compile_ptx(source, source_root)})ptx";\n'
-        "}\n}\n"
-    )
+    source, source_root, output, processor = arguments
+    ptx = compile_ptx(Path(source), Path(source_root))
+    architectures = ARCHITECTURES + (ARM_ARCHITECTURES if processor == "aarch64" else [])
+    Path(output).write_text(as_cpp(ptx, assemble(ptx, architectures)))
 
 
 if __name__ == "__main__":
