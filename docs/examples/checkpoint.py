@@ -74,22 +74,36 @@ def parameters_on_meta():
     return torch.nn.modules.module.register_module_parameter_registration_hook(to_meta)
 
 
-def load_meta(model, path, device=None):
+def load_meta(model, source, device=None):
     """For a transformers model that was built in parameters_on_meta().
 
     Do not call to_empty(). It would also wipe the buffers that no checkpoint holds, such as the
-    rotary frequencies, and the logits would be wrong.
+    rotary frequencies, and the logits would be wrong. Like from_pretrained(), it returns the model
+    in eval mode. `source` may be a dict that renames or leaves out some of a checkpoint's tensors.
     """
     import torch
 
-    arrays = devbuf.safetensors.load(path, device)
+    arrays = devbuf.safetensors.load(source, device)
     tensors = {name: torch.from_dlpack(array) for name, array in arrays.items()}
-    model.load_state_dict(tensors, strict=False, assign=True)  # tied weights are stored once
+    # It is not strict only because tied weights are stored once. The checks below do the rest.
+    missing, unexpected = model.load_state_dict(tensors, strict=False, assign=True)
+    if unexpected:  # such as the scales of a quantised model, without which its weights are wrong
+        raise KeyError(f"the model has no place for {unexpected[:5]}")
+    assigned = model.state_dict(keep_vars=True)
     model.tie_weights()
-    everything = [*model.named_parameters(), *model.named_buffers()]
-    if empty := [name for name, tensor in everything if tensor.is_meta]:
-        raise KeyError(f"{path} does not fill {empty}")
-    return model.to(next(iter(tensors.values())).device)  # which moves only those buffers
+    tied = model.state_dict(keep_vars=True)
+    stored = {name: it for name, it in assigned.items() if name not in missing}
+    filled = {id(it) for it in stored.values()}
+    empty = [name for name in missing if id(tied[name]) not in filled]
+    empty += [name for name, buffer in model.named_buffers() if buffer.is_meta]
+    if empty:
+        raise KeyError(f"the checkpoint does not fill {empty[:5]}")
+    for name, tensor in stored.items():
+        retied = name in tensors and tied[name] is not tensor
+        if retied and not torch.equal(tied[name], tensor):
+            raise ValueError(f"{name} is tied to a weight whose stored tensor differs")
+    # The weights are there already, so this moves only the buffers that are not stored.
+    return model.to(next(iter(tensors.values())).device).eval()
 
 
 def main(path):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import resource
 import sys
 import time
@@ -12,15 +13,20 @@ from pathlib import Path
 import devbuf
 from devbuf import safetensors
 from devbuf._bench.cases import MIB
+from devbuf._checkpoints.index import Index, is_index
+from devbuf._checkpoints.paths import some_of
 from devbuf._demo import best_seconds, describe
-from devbuf.safetensors import _index
+from devbuf.safetensors._checkpoint import EXTENSION
 from devbuf.safetensors._tensors import Progress
 
 CHECKED_AT_ONCE = 32 * MIB
 
 
 def is_model(path: Path) -> bool:
-    return path.is_dir() or path.name.endswith((_index.EXTENSION, _index.INDEX_EXTENSION))
+    """What does not exist counts too, since the loader explains a URL or a Hub id."""
+    return (
+        path.is_dir() or path.name.endswith(EXTENSION) or is_index(path.name) or not path.exists()
+    )
 
 
 @contextlib.contextmanager
@@ -60,11 +66,14 @@ def bound_of(rate: float, share_from_disk: float, bus: float | None) -> str:
 
 def comparisons(loaded: Mapping[str, devbuf.Array], path: Path) -> Iterator[tuple[int, bool]]:
     """Compares part after part with what Python's own reads give."""
-    sharded = path.name.endswith(_index.INDEX_EXTENSION)
-    for shard in sorted(set(_index.read(path).values())) if sharded else [path.name]:
-        with safetensors.open(path.parent / shard) as names, open(names.path, "rb") as file:
+    shard_of = Index(path).shard_of if is_index(path.name) else dict.fromkeys(loaded, path.name)
+    for shard in sorted(set(shard_of.values())):
+        with safetensors.open(path.parent / shard) as stored, open(stored.path, "rb") as file:
             file.seek(8 + int.from_bytes(file.read(8), "little"))
-            for name in names:
+            for name in stored:
+                if shard_of.get(name) != shard:
+                    file.seek(stored[name].nbytes, os.SEEK_CUR)
+                    continue
                 whole = devbuf.Buffer.wrap(loaded[name])
                 for start in range(0, whole.nbytes, CHECKED_AT_ONCE):
                     part = whole[start : start + CHECKED_AT_ONCE].tobytes()
@@ -74,15 +83,20 @@ def comparisons(loaded: Mapping[str, devbuf.Array], path: Path) -> Iterator[tupl
 def demonstrate_model(device: devbuf.Device, source: Path) -> bool:
     with safetensors.open(source) as model:
         path, count, size = model.path, len(model), sum(it.nbytes for it in model.values())
+        # The index may name tensors that no shard has. The others can still be loaded.
+        absent, chosen = sorted(model._absent), dict(model) if model._absent else path
     if size > (free := device.memory_info()[0]):
         raise ValueError(f"{path} holds {size:,} bytes, but {device} has only {free:,} free")
     describe(device)
-    print(f"model    {count:,} tensors, {size:,} bytes, {path}\n", flush=True)
+    print(f"model    {count:,} tensors, {size:,} bytes, {path}")
+    if absent:
+        print(f"absent   {some_of(absent)}: in the index, but not in the shard that it gives")
+    print(flush=True)
     bus = bus_rate(device) if device.is_cuda else None
 
     with progress_bar("loading") as progress:
         from_disk, start = bytes_read_from_disks(), time.perf_counter()
-        loaded = safetensors.load(path, device, progress=progress)
+        loaded = safetensors.load(chosen, device, progress=progress)
         seconds, from_disk = time.perf_counter() - start, bytes_read_from_disks() - from_disk
     right, done = True, 0
     with progress_bar("checking") as progress:

@@ -1,10 +1,11 @@
 """Checkpoints that are damaged, unfinished, mistaken for one, or merely unusual."""
 
 import gzip
+import io
 import json
 import pickle
-import re
 import zipfile
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -33,7 +34,21 @@ def nested(depth):
     return json.loads("[" * depth + "]" * depth)
 
 
+def written_by(write):
+    write(file := io.BytesIO())
+    return file.getvalue()
+
+
+def zipped(file):
+    with zipfile.ZipFile(file, "w") as archive:
+        archive.writestr("model.safetensors", GOOD)
+
+
 BAD = {
+    "npz": (written_by(lambda file: np.savez(file, a=np.ones(9))), "NumPy file.*numpy.load"),
+    "npy": (written_by(lambda file: np.save(file, np.ones(9))), "NumPy file.*numpy.load"),
+    "zip": (written_by(zipped), "zip archive; unpack"),
+    "text": (b"Entry not found", "not a safetensors file; pass"),
     "empty": (b"", "truncated"),
     "cut in the length": (GOOD[:5], "truncated"),
     "cut in the header": (GOOD[:100], "truncated.*has 100 bytes"),
@@ -120,8 +135,6 @@ def test_deep_nesting_cannot_overflow_the_stack(tmp_path):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"steps"', '"leaps"', f"puts tensor 'leaps' in {SECOND}, which lacks it"),
-        (f'"flags": "{FIRST}",', "", f"does not put tensor 'flags' in {FIRST}"),
         (f'"steps": "{SECOND}"', f'"steps": "{FIRST}"', "'steps'.*lacks it"),
         ('"steps"', '"flags"', "'flags' twice"),
         (FIRST, f"../{FIRST}", "not a file in its folder"),
@@ -174,8 +187,62 @@ def test_a_folder_without_one_model(tmp_path):
     for harmless in ("._model.safetensors", "model-00001-of-00009.safetensors"):
         (tmp_path / harmless).write_text("ignored")
     assert facts(safetensors.open(tmp_path)) == facts(MODEL)
-    (tmp_path / "consolidated.safetensors").write_bytes(GOOD)
-    refused(tmp_path, tmp_path, re.escape(f"several models: {INDEX}, consolidated.safetensors"))
+
+
+@pytest.mark.parametrize(
+    ("source", "error", "message"),
+    [
+        (GOOD, ValueError, "a file's contents; write those to a file"),
+        (GOOD * 9, ValueError, "a file's contents; write those to a file"),
+        ("someone/model-0.5B", FileNotFoundError, "snapshot_download.*someone/model-0.5B"),
+        ("gpt2", FileNotFoundError, "snapshot_download"),
+        ("https://example.invalid/model.safetensors", ValueError, r"URL \(https://.*download"),
+        (Path("s3://bucket/model"), ValueError, r"URL \(s3://"),
+    ],
+    ids=["contents", "long contents", "Hub id", "short Hub id", "URL", "URL as a Path"],
+)
+def test_what_is_not_a_path(tmp_path, monkeypatch, source, error, message):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(error, match=message) as caught:
+        safetensors.load(source, "cpu")
+    assert len(str(caught.value)) < 200
+    if error is ValueError:
+        with pytest.raises(error, match=message):
+            safetensors.save(MODEL, source, max_shard_bytes=9)
+    assert not any(tmp_path.iterdir())
+
+
+def edit_index(index, **shard_of):
+    """None takes a name out."""
+    weights = json.loads(index.read_text())["weight_map"] | shard_of
+    index.write_text(json.dumps({"weight_map": {name: it for name, it in weights.items() if it}}))
+
+
+def test_the_index_decides_where_each_tensor_is(tmp_path):
+    edit_index(write_shards(tmp_path, MODEL), nothing=None)
+    other, names = small_model(seed=9), list(MODEL)
+    (tmp_path / FIRST).write_bytes(encoded(other | {it: MODEL[it] for it in names[:2]}))
+    (tmp_path / SECOND).write_bytes(encoded(other | {it: MODEL[it] for it in names[2:]}))
+    assert facts(safetensors.load(tmp_path, "cpu")) == facts({it: MODEL[it] for it in names[:4]})
+
+
+def test_a_tensor_that_no_shard_has_fails_only_those_who_need_it(tmp_path):
+    edit_index(write_shards(tmp_path, MODEL), head=FIRST)
+    dsts = {name: np.zeros_like(it) for name, it in MODEL.items()}
+    lacking = f"puts tensor 'head' in {FIRST}, which lacks it"
+    with pytest.raises(ValueError, match=lacking):
+        safetensors.load(tmp_path, "cpu")
+    with pytest.raises(ValueError, match=lacking):
+        safetensors.load_into(dsts | {"head": np.zeros(1)}, tmp_path, strict=False)
+    assert not any(it.any() for it in dsts.values())
+    assert safetensors.load_into(dsts, tmp_path) == ([], []) and facts(dsts) == facts(MODEL)
+    assert safetensors.load_into(dsts | {"head": dsts["embed.weight"]}, tmp_path) == ([], [])
+
+
+def test_the_strings_in_an_index_are_metadata(tmp_path):
+    index = write_shards(tmp_path, MODEL)
+    index.write_text(index.read_text().replace("{}", '{"total_size": 9, "epoch": "3"}'))
+    assert safetensors.open(tmp_path).metadata == {"format": "pt", "epoch": "3"}
 
 
 values = st.recursive(

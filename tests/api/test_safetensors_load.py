@@ -3,6 +3,7 @@
 import itertools
 import os
 import threading
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -195,11 +196,87 @@ def test_tied_weights(path, device):
     tied = {"head.weight": dsts["embed.weight"][:], **dsts, "third": dsts["embed.weight"]}
     assert safetensors.load_into(tied, path) == ([], [])
     assert facts(dsts) == facts(MODEL)
-    first, last = tensor("float32", 50, 12, seed=8), tensor("float32", 50, 12, seed=9)
-    safetensors.load_into(tied, MODEL | {"head.weight": first, "third": last})
-    assert np.array_equal(read(dsts["embed.weight"]), last)
     with pytest.raises(ValueError, match=r"'embed.weight' and 'turned' overlap"):
         safetensors.load_into(dsts | {"turned": dsts["embed.weight"].T}, path, strict=False)
+
+
+@pytest.mark.parametrize("shape", [(), (50, 12), (2, 3, 100)])
+@pytest.mark.parametrize("head_type", ["float32", "float16"])
+def test_tied_names_that_are_both_stored_must_be_equal(
+    tmp_path, device, monkeypatch, shape, head_type
+):
+    monkeypatch.setattr(safetensors._load, "COMPARED_AT_ONCE", 168, raising=False)
+    path, embed = tmp_path / "a", tensor("float32", *shape, seed=1)
+    dsts = blank({"other": MODEL["steps"], "embed": embed}, device)
+    tied = dsts | {"head": dsts["embed"]}
+    for place in (0, embed.size // 2, -1):
+        head = embed.astype(head_type)
+        head.reshape(-1)[place] += 1
+        path.write_bytes(encoded({"other": MODEL["steps"], "embed": embed, "head": head}))
+        with pytest.raises(ValueError, match="'embed' and 'head' are tied, but their stored"):
+            safetensors.load_into(tied, path, cast=True)
+        assert not any(read(it).any() for it in dsts.values())
+    stored = {"other": MODEL["steps"], "embed": embed}
+    (tmp_path / "b").write_bytes(encoded(stored | {"head": embed.astype(head_type)}))
+    assert safetensors.load_into(tied, tmp_path / "b", cast=True) == ([], [])
+    assert facts(dsts) == facts(stored)
+
+
+@pytest.mark.parametrize("header", ["longer", "the same"])
+@pytest.mark.parametrize("sharded", [False, True])
+def test_a_file_that_is_overwritten_after_opening(path, device, header, sharded):
+    source = write_shards(path.parent / "shards", MODEL) if sharded else path
+    file = source.with_name("model-00001-of-00002.safetensors") if sharded else path
+    big = {"big": tensor("uint8", 9000)} | MODEL
+    file.write_bytes(data := encoded(big))
+    os.utime(file, (1, 1))
+    with safetensors.open(source) as closed:
+        part = {"embed.weight": closed["embed.weight"][:, :]}
+    opened, dsts = safetensors.open(source), blank(MODEL, device)
+    file.write_bytes(encoded(big, 64) if header == "longer" else data[:-300] + bytes(300))
+    for each in (opened, part):
+        for use in (
+            lambda it: safetensors.load(it, device),
+            lambda it: safetensors.load_into(dsts, it, strict=False),
+            lambda it: safetensors.save(it, path.parent / "copy"),
+        ):
+            with pytest.raises(OSError, match=f"overwritten after it was opened.*{file.name}"):
+                use(each)
+    assert facts(dsts) == facts(blank(MODEL, device)) and not (path.parent / "copy").exists()
+
+
+def test_a_file_that_is_overwritten_during_a_load(path):
+    def overwrite(done, total):
+        path.write_bytes(encoded(MODEL, 64))
+
+    with pytest.raises(OSError, match="overwritten"):
+        safetensors.load(path, "cpu", progress=overwrite)
+
+
+def test_a_file_that_is_only_renamed_or_replaced_still_loads(path):
+    with safetensors.open(path) as file:
+        path.chmod(0o600)
+        path.rename(path.with_name("moved"))
+        path.write_bytes(encoded(small_model(seed=9), 64))
+        assert facts(safetensors.load(file, "cpu")) == facts(MODEL)
+
+
+def test_a_checkpoints_files_close_with_its_last_array(path):
+    def is_open():
+        return str(path) in map(os.path.realpath, Path("/proc/self/fd").iterdir())
+
+    with safetensors.open(path) as file:
+        row = file["embed.weight"][0]
+    assert is_open()
+    del row
+    assert eventually(lambda: not is_open())
+
+
+def test_many_names_that_do_not_match_give_a_short_message():
+    source = {f"model.layers.{i}.self_attn.q_proj.weight": b"a" for i in range(300)}
+    with pytest.raises(KeyError, match=r"Missing: _orig.*294 more.*renames") as caught:
+        safetensors.load_into({f"_orig.{name}": bytearray(1) for name in source}, source)
+    assert len(str(caught.value)) < 700
 
 
 slices = st.builds(slice, *[st.none() | st.integers(-7, 7)] * 2, st.sampled_from([1, 1, 2, 3, -1]))

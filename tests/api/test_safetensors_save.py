@@ -1,16 +1,18 @@
 """devbuf.safetensors.save. promises/test_saves.py has the saves that fail or are killed."""
 
+import errno
 import json
 import os
 import shutil
 import stat
+import struct
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 from devbuf import safetensors
-from support import MIB
+from support import MIB, output_of
 from support.checkpoints import INDEX, facts, header_of, small_model, tensor, write_shards
 from support.conversions import typed
 
@@ -43,8 +45,20 @@ def test_the_bytes_follow_the_format(tmp_path, device, kind, sync):
 
 @either_form
 def test_no_tensors(tmp_path, form):
-    safetensors.save({}, tmp_path / "a", **form)
+    safetensors.save({}, tmp_path / "a", metadata={"epoch": "3"}, **form)
     assert safetensors.load(tmp_path / "a", "cpu") == {}
+    assert safetensors.open(tmp_path / "a").metadata == {"epoch": "3"}
+    assert not list(tmp_path.rglob("*.safetensors"))
+
+
+@either_form
+def test_the_order_of_tensors_and_metadata_does_not_matter(tmp_path, form):
+    model, contents = MODEL | {"a": MODEL["steps"], "z": MODEL["flags"]}, []
+    for order in (list, reversed):
+        path, metadata = tmp_path / order.__name__, dict.fromkeys(order("abc"), "")
+        safetensors.save(dict(order(model.items())), path, metadata=metadata, **form)
+        contents.append([it.read_bytes() for it in (sorted(path.iterdir()) if form else [path])])
+    assert contents[0] == contents[1]
 
 
 @pytest.mark.parametrize("sync", [False, True])
@@ -94,13 +108,66 @@ def test_only_the_old_shards_are_deleted(tmp_path):
 
 
 @pytest.mark.parametrize("keep", [os.rename, shutil.copy])
-def test_the_shards_of_another_index_are_spared(tmp_path, keep):
+@pytest.mark.parametrize(
+    "name",
+    [f"best.{INDEX}", "best.index.json", "model.safetensors.index.best.json", f"{INDEX}.bak"],
+)
+def test_the_shards_of_another_index_are_spared(tmp_path, keep, name):
     best = small_model(seed=9)
-    keep(write_shards(tmp_path, best), tmp_path / "best.safetensors.index.json")
+    keep(write_shards(tmp_path, best), tmp_path / name)
     for _ in range(2):
         safetensors.save(MODEL, tmp_path, max_shard_bytes=2403)
-        assert stored(tmp_path / "best.safetensors.index.json") == facts(best)
-        assert stored(tmp_path / INDEX) == facts(MODEL)
+        assert stored(tmp_path) == facts(MODEL)
+    assert stored((tmp_path / name).rename(tmp_path / "kept.index.json")) == facts(best)
+
+
+def test_shards_that_another_index_reaches_by_links_are_spared(tmp_path):
+    best, kept = small_model(seed=9), tmp_path / "best.index.json"
+    kept.write_text(write_shards(tmp_path, best).read_text().replace("model-", "best-"))
+    for shard in list(tmp_path.glob("model-*")):
+        (tmp_path / shard.name.replace("model-", "best-")).symlink_to(shard.name)
+    safetensors.save(MODEL, tmp_path, max_shard_bytes=2403)
+    assert stored(kept) == facts(best)
+
+
+@pytest.mark.parametrize("linked", [False, True])
+def test_shards_in_another_folder_are_spared(tmp_path, linked):
+    (folder := tmp_path / "a").mkdir()
+    theirs = write_shards(tmp_path / "base" if linked else folder / "base", small_model(seed=9))
+    if linked:
+        (folder / "base").symlink_to(theirs.parent)
+    (folder / INDEX).write_text(theirs.read_text().replace("model-", "base/model-"))
+    safetensors.save(MODEL, folder, max_shard_bytes=2403)
+    assert stored(folder) == facts(MODEL) and stored(theirs) == facts(small_model(seed=9))
+
+
+def test_no_save_uses_the_name_of_an_earlier_shard(tmp_path):
+    (theirs := tmp_path / "model-00001-of-00002.safetensors").write_text("theirs")
+    names = []
+    for _ in range(4):
+        safetensors.save(MODEL, tmp_path, max_shard_bytes=2403, sync=False)
+        names += set(os.listdir(tmp_path)) - {INDEX, theirs.name}
+    assert len(set(names)) == len(names) == 8 and theirs.read_text() == "theirs"
+
+
+@either_form
+@pytest.mark.parametrize("name", [INDEX, "model.safetensors.index.fp16.json"])
+def test_an_index_is_not_replaced_by_tensors(tmp_path, form, name):
+    index = write_shards(tmp_path, MODEL).rename(tmp_path / name)
+    with pytest.raises(ValueError, match=r"name of an index.*pass its folder"):
+        safetensors.save(small_model(seed=9), index, **form)
+    assert stored(index) == facts(MODEL) and len(os.listdir(tmp_path)) == 3
+
+
+@either_form
+def test_a_mount_without_rename(tmp_path, monkeypatch, form):
+    def refuse(*paths):
+        raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS), *map(str, paths[:1]))
+
+    monkeypatch.setattr(os, "replace", refuse)
+    with pytest.raises(OSError, match=r"must rename.*save to a local disk") as caught:
+        safetensors.save(MODEL, tmp_path / "a", **form)
+    assert caught.value.errno == errno.ENOSYS and not any(map(os.path.isfile, tmp_path.rglob("*")))
 
 
 def test_under_a_damaged_index_every_shard_is_spared(tmp_path):
@@ -143,6 +210,68 @@ def test_permissions(tmp_path, form):
     assert set(map(mode_of, files())) == {0o440}
 
 
+def test_shards_keep_their_own_permissions(tmp_path):
+    write_shards(tmp_path, MODEL).chmod(0o644)
+    for shard, mode in zip(tmp_path.glob("*.safetensors"), (0o600, 0o640)):
+        shard.chmod(mode)
+    safetensors.save(MODEL, tmp_path, max_shard_bytes=1)
+    assert set(map(mode_of, tmp_path.glob("*.safetensors"))) == {0o600}
+    assert mode_of(tmp_path / INDEX) == 0o644
+
+
+ACCESS_ACL = "system.posix_acl_access"
+
+
+def let_in_one_user(path, attribute):
+    """Gives user 1234 access, and the file's group none."""
+    entries = [(1, 6, -1), (2, 6, 1234), (4, 0, -1), (16, 6, -1), (32, 0, -1)]  # tag, rights, id
+    acl = struct.pack("<I", 2) + b"".join(struct.pack("<HHi", *it) for it in entries)
+    try:
+        os.setxattr(path, attribute, acl)
+    except OSError:
+        pytest.skip("the file system has no ACLs")
+
+
+@either_form
+@pytest.mark.parametrize("where", ["files", "folder"])
+def test_a_replaced_file_keeps_its_acl_and_gains_none(tmp_path, form, where):
+    def access():
+        files = (tmp_path / "a").iterdir() if form else [tmp_path / "a"]
+        return {
+            it: (mode_of(it), ACCESS_ACL in os.listxattr(it) and os.getxattr(it, ACCESS_ACL))
+            for it in files
+        }
+
+    safetensors.save(MODEL, tmp_path / "a", **form)
+    for each in access():
+        each.chmod(0o640)
+        if where == "files":
+            let_in_one_user(each, ACCESS_ACL)
+        else:
+            let_in_one_user(each.parent, "system.posix_acl_default")
+    before = set(access().values())
+    safetensors.save(MODEL, tmp_path / "a", **form)
+    assert set(access().values()) == before
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can become another user")
+def test_a_group_that_cannot_be_kept_passes_its_access_to_no_other():
+    script = """
+        import os, tempfile
+        from devbuf import safetensors
+        with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+            safetensors.save({"a": b"old"}, path := f"{folder}/a")
+            os.chmod(folder, 0o777)
+            os.chown(path, 1234, 5678)
+            os.chmod(path, 0o664)
+            os.seteuid(1234)
+            safetensors.save({"a": b"new"}, path)
+            os.seteuid(0)
+            print(oct(os.stat(path).st_mode & 0o777))
+    """
+    assert output_of(script) == "0o644"
+
+
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a file away")
 def test_a_replaced_file_keeps_its_owner(tmp_path):
     (tmp_path / "a").touch()
@@ -159,10 +288,11 @@ def test_the_current_folder_may_change_meanwhile(tmp_path, monkeypatch):
 
 def test_a_link_is_replaced_and_its_target_left_alone(tmp_path):
     (tmp_path / "blob").write_text("theirs")
+    (tmp_path / "blob").chmod(0o600)
     (tmp_path / "a").symlink_to("blob")
     safetensors.save(MODEL, tmp_path / "a")
     assert not (tmp_path / "a").is_symlink() and (tmp_path / "blob").read_text() == "theirs"
-    assert stored(tmp_path / "a") == facts(MODEL)
+    assert stored(tmp_path / "a") == facts(MODEL) and mode_of(tmp_path / "a") == 0o600
 
 
 @pytest.mark.parametrize(

@@ -66,4 +66,5 @@ def test_the_recipe_for_the_meta_device():
         model = auto.from_config(transformers.AutoConfig.from_pretrained(folder))
     assert all(it.is_meta for it in model.parameters())
     example["load_meta"](model, folder, WHERE)
+    assert not model.training
     assert torch.equal(logits(model), logits(auto.from_pretrained(folder, dtype=torch.bfloat16)))

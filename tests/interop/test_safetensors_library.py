@@ -36,6 +36,17 @@ def test_each_of_pytorchs_types_goes_both_ways(tmp_path, dtype):
     assert ours.read_bytes() == theirs.read_bytes()
 
 
+def test_a_file_of_many_types_has_the_librarys_bytes(tmp_path):
+    tensors = {
+        f"{prefix}{dtype}": torch.ones(2, 16, dtype=torch.uint8).view(getattr(torch, dtype))
+        for prefix in ("z", "\u00e9", "A")
+        for dtype in sorted(DTYPES)
+        if hasattr(torch, dtype)
+    }
+    devbuf.safetensors.save(tensors, tmp_path / "ours", metadata={"format": "pt"})
+    assert (tmp_path / "ours").read_bytes() == library_torch.save(tensors, {"format": "pt"})
+
+
 def test_the_library_reads_every_type_that_devbuf_writes(tmp_path, device):
     tensors = {
         code: holding(noise(6 * itemsize), device).view(dtype, (2, 3))

@@ -140,32 +140,54 @@ def test_two_mpi4py_ranks_each_load_their_share(device, tmp_path):
         assert facts(got) == facts(checkpoint.shard(LLAMA, rank, 2))
 
 
-def test_a_model_on_the_meta_device(device, tmp_path):
-    torch, where = torch_on(device)
-
+def tied_model(torch):
     class Model(torch.nn.Module):
         def __init__(self):
             super().__init__()
             self.embed, self.head = torch.nn.Embedding(9, 4), torch.nn.Linear(4, 9)
+            self.dropout = torch.nn.Dropout(0.5)
             self.register_buffer("scale", torch.arange(4.0), persistent=False)
+            self.register_buffer("shift", torch.rand(4))
             self.tie_weights()
 
         def tie_weights(self):
             self.head.weight = self.embed.weight
 
         def forward(self):
-            return self.head(self.embed.weight * self.scale)
+            return self.head(self.dropout(self.embed.weight * self.scale + self.shift))
 
-    stored = Model().to(where)
-    devbuf.safetensors.save(dict(stored.named_parameters()), tmp_path / "a")
+    return Model()
+
+
+@pytest.mark.parametrize("left_out", ["head.weight", None])
+def test_a_model_on_the_meta_device(device, tmp_path, left_out):
+    torch, where = torch_on(device)
+    stored = tied_model(torch).to(where).eval()
+    tensors = {name: it for name, it in stored.state_dict().items() if name != left_out}
+    devbuf.safetensors.save(tensors, tmp_path / "a")
     with checkpoint.parameters_on_meta():
-        model, unfilled = Model(), Model()
+        model = tied_model(torch)
     assert model.head.bias.is_meta
     checkpoint.load_meta(model, tmp_path / "a", where)
     assert torch.equal(model(), stored()) and model.head.weight is model.embed.weight
-    devbuf.safetensors.save({"embed.weight": stored.embed.weight}, tmp_path / "a")
-    with pytest.raises(KeyError, match=r"head\.bias"):
-        checkpoint.load_meta(unfilled, tmp_path / "a", where)
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "error"),
+    [
+        ("head.bias", None, KeyError),
+        ("shift", None, KeyError),
+        ("head.weight_scale", np.ones(1, "f4"), KeyError),
+        ("head.weight", np.ones((9, 4), "f4"), ValueError),
+    ],
+)
+def test_the_meta_recipe_drops_nothing_in_silence(name, value, error):
+    torch = pytest.importorskip("torch")
+    tensors = {**tied_model(torch).state_dict(), name: value}
+    with checkpoint.parameters_on_meta():
+        model = tied_model(torch)
+    with pytest.raises(error, match=name):
+        checkpoint.load_meta(model, {k: it for k, it in tensors.items() if it is not None}, "cpu")
 
 
 def test_training_may_go_on_during_a_save(device, tmp_path, monkeypatch):

@@ -51,16 +51,16 @@ def encoded(tensors, padding=0, **metadata):
     return framed(json.dumps(header).encode() + b" " * padding, data)
 
 
-def write_shards(folder, tensors):
+def write_shards(folder, tensors, shard_name="model-{}.safetensors", index_name=INDEX):
     """In two shards. Returns the index."""
     folder.mkdir(exist_ok=True)
     names, shards = list(tensors), {}
     for number, part in enumerate([names[:2], names[2:]]):
-        shard = f"model-0000{number + 1}-of-00002.safetensors"
+        shard = shard_name.format(f"0000{number + 1}-of-00002")
         (folder / shard).write_bytes(encoded({name: tensors[name] for name in part}, format="pt"))
         shards |= dict.fromkeys(part, shard)
-    (folder / INDEX).write_text(json.dumps({"metadata": {}, "weight_map": shards}, indent=2))
-    return folder / INDEX
+    (folder / index_name).write_text(json.dumps({"metadata": {}, "weight_map": shards}, indent=2))
+    return folder / index_name
 
 
 def header_of(path):

@@ -2,37 +2,67 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Iterator, Mapping
+import contextlib
+import weakref
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Union
 
+from devbuf._checkpoints.folders import find_model
+from devbuf._checkpoints.held_file import MOST_ATTEMPTS, HeldFile, refuse_changing
+from devbuf._checkpoints.index import Index, is_index
+from devbuf._checkpoints.paths import StrPath, as_path, check_finished, check_not_hub_id
 from devbuf._native import Array, Buffer
-from devbuf.safetensors import _header, _index
+from devbuf.safetensors import _header
 
-StrPath = Union[str, "os.PathLike[str]"]
+EXTENSION = ".safetensors"
 
-
-def as_path(value: StrPath, what: str) -> Path:
-    if not isinstance(value, (str, bytes, os.PathLike)):
-        raise TypeError(
-            f"{what} must be the path of a file or a folder, not {type(value).__name__}"
-        )
-    return Path(os.fsdecode(value))
+# The file of each tensor that a Checkpoint has given out. The key is the tensor's Buffer, which is
+# the `obj` of all its views, and which outlives the Checkpoint if they do.
+_file_of: weakref.WeakKeyDictionary[Buffer, HeldFile] = weakref.WeakKeyDictionary()
 
 
 class Checkpoint(Mapping[str, Array]):
     """A read-only Mapping of names to Arrays over the files, in the order of their bytes.
 
-    `metadata` is a dict of the strings in the headers, and `path` is the file or the index.
+    `metadata` is a dict of the strings in the headers and the index, and `path` is the file
+    or the index.
     """
 
     def __init__(self, source: StrPath) -> None:
         path = as_path(source, "source")
-        self.path = _index.find_model(path) if path.is_dir() else path
-        read = _read_shards if self.path.name.endswith(_index.INDEX_EXTENSION) else _read_file
-        tensors, self.metadata = read(self.path)
-        self._tensors: dict[str, Array] | None = tensors
+        check_not_hub_id(path, EXTENSION)
+        self.path = find_model(path, EXTENSION) if path.is_dir() else path
+        self._tensors: dict[str, Array] | None = {}
+        self._files: dict[str, HeldFile] = {}  # by their names in the index
+        self._shard_of: dict[str, str] = {}
+        self._absent: set[str] = set()  # what the index puts in a shard that lacks it
+        if is_index(self.path.name):
+            self._read_shards(*_open_shards(self.path))
+        else:
+            self._files[""] = HeldFile(self.path)
+            self._tensors, self.metadata = _read_file(self.path, self._files[""])
+
+    def _read_shards(self, index: Index, files: dict[str, HeldFile]) -> None:
+        """The index decides which shard each tensor comes from, and which are left out."""
+        self._files, self._shard_of, self.metadata = files, index.shard_of, index.metadata
+        promised: dict[str, set[str]] = {shard: set() for shard in files}
+        for name, shard in index.shard_of.items():
+            promised[shard].add(name)
+        for shard, names in promised.items():
+            found, strings = _read_file(self.path.parent / shard, files[shard])
+            if found.keys() != names:
+                self._absent |= names - found.keys()
+                found = {name: it for name, it in found.items() if name in names}
+            self._open_tensors().update(found)
+            self.metadata = {**strings, **self.metadata}
+
+    def _check_stored(self, needed: Iterable[str]) -> None:
+        if self._absent and (absent := self._absent.intersection(needed)):
+            name = min(absent)
+            raise ValueError(
+                f"{self.path} puts tensor {name!r} in {self._shard_of[name]}, which lacks it;"
+                " download the model again, or load only the other tensors"
+            )
 
     def _open_tensors(self) -> dict[str, Array]:
         if self._tensors is None:
@@ -41,7 +71,9 @@ class Checkpoint(Mapping[str, Array]):
 
     def __getitem__(self, name: str) -> Array:
         """An Array over the tensor's bytes in the file."""
-        return self._open_tensors()[name]
+        array = self._open_tensors()[name]
+        _file_of[array.obj] = self._files[self._shard_of.get(name, "")]
+        return array
 
     def __iter__(self) -> Iterator[str]:
         """The names."""
@@ -53,7 +85,7 @@ class Checkpoint(Mapping[str, Array]):
 
     def close(self) -> None:
         """Gives up the files. Each stays open for as long as an Array over it lives."""
-        self._tensors = None
+        self._tensors, self._files = None, {}
 
     def __enter__(self) -> Checkpoint:
         """Returns the Checkpoint."""
@@ -73,31 +105,56 @@ def open(source: StrPath) -> Checkpoint:
     return Checkpoint(source)
 
 
-def _read_file(path: Path) -> tuple[dict[str, Array], dict[str, str]]:
-    with Buffer.open(path) as file:
-        try:
-            _index.check_downloaded(path)
-            return _header.read(file)
-        except ValueError as problem:
-            raise ValueError(f"{path}: {problem}") from None
+def files_under(arrays: Iterable[Array]) -> set[HeldFile]:
+    """The files of those arrays that are views of some Checkpoint's tensors."""
+    if not _file_of:
+        return set()
+    owners = (it.obj for it in arrays)
+    return {_file_of[it] for it in owners if type(it) is Buffer and it in _file_of}
 
 
-def _read_shards(index: Path) -> tuple[dict[str, Array], dict[str, str]]:
-    promised: dict[str, set[str]] = {}
-    for name, shard in _index.read(index).items():
-        promised.setdefault(shard, set()).add(name)
-    tensors: dict[str, Array] = {}
-    metadata: dict[str, str] = {}
-    for shard, names in sorted(promised.items()):
+@contextlib.contextmanager
+def kept_intact(files: Collection[HeldFile]) -> Iterator[None]:
+    """Raises if a file is overwritten before or during the block, which outdates its header."""
+    for file in files:
+        file.check_intact()
+    yield
+    for file in files:
+        file.check_intact()
+
+
+def _read_file(path: Path, file: HeldFile) -> tuple[dict[str, Array], dict[str, str]]:
+    try:
+        check_finished(path)
+        return _header.read(file.buffer)
+    except ValueError as problem:
+        file.buffer.close()  # a traceback would keep it open
+        raise ValueError(f"{path}: {problem}") from None
+
+
+def _open_shards(path: Path) -> tuple[Index, dict[str, HeldFile]]:
+    """Opens an index and its shards, all of one save.
+
+    A save deletes shards only after it has replaced their index. So if the index is still in
+    place once they are open, they are its own. Otherwise we start again with the new one.
+    """
+    for _ in range(MOST_ATTEMPTS):
+        held = HeldFile(path)
         try:
-            found, strings = _read_file(index.parent / shard)
-        except FileNotFoundError as problem:
-            cause = f"A shard that {index.name} names is missing"
-            raise FileNotFoundError(problem.errno, cause, problem.filename) from None
-        if absent := names - found.keys():
-            raise ValueError(f"{index} puts tensor {min(absent)!r} in {shard}, which lacks it")
-        if extra := found.keys() - names:
-            raise ValueError(f"{index} does not put tensor {min(extra)!r} in {shard}, which has it")
-        tensors.update(found)
-        metadata = {**strings, **metadata}
-    return tensors, metadata
+            index = Index(path, held)
+            files = {it: _open_shard(path, it) for it in sorted(set(index.shard_of.values()))}
+        except (OSError, ValueError):
+            if held.is_current():
+                raise
+        else:
+            if held.is_current():
+                return index, files
+    raise refuse_changing(path)
+
+
+def _open_shard(index: Path, name: str) -> HeldFile:
+    try:
+        return HeldFile(index.parent / name)
+    except FileNotFoundError as problem:
+        cause = f"A shard that {index.name} names is missing"
+        raise FileNotFoundError(problem.errno, cause, problem.filename) from None

@@ -5,107 +5,81 @@ A file is a little-endian u64, that many bytes of JSON, and then the tensors, en
 
 from __future__ import annotations
 
-import itertools
 import json
 import reprlib
-from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
+from devbuf._checkpoints.folders import PICKLE
+from devbuf._checkpoints.index import LFS_POINTER, LFS_REMEDY
+from devbuf._checkpoints.strict_json import Pairs, as_dict, parse_json, without_repeats
 from devbuf._native import Array, Buffer
 
 MOST_HEADER_BYTES = 100_000_000
-MOST_NESTING = 64
 MOST_AXES = 64
 METADATA = "__metadata__"
 
-# For each code: devbuf's type, the bytes in one item, and the elements that an item packs.
+# For each code: devbuf's type, the bytes in one item, and the elements that an item packs. The
+# safetensors library stores tensors in the reverse of this order, which aligns every one.
 TYPES = {
     "BOOL": ("bool", 1, 1),
-    **{f"U{8 * n}": (f"uint{8 * n}", n, 1) for n in (1, 2, 4, 8)},
-    **{f"I{8 * n}": (f"int{8 * n}", n, 1) for n in (1, 2, 4, 8)},
-    **{f"F{8 * n}": (f"float{8 * n}", n, 1) for n in (2, 4, 8)},
-    "BF16": ("bfloat16", 2, 1),
-    "C64": ("complex64", 8, 1),
-    "F8_E4M3": ("float8_e4m3fn", 1, 1),
-    "F8_E4M3FNUZ": ("float8_e4m3fnuz", 1, 1),
-    "F8_E5M2": ("float8_e5m2", 1, 1),
-    "F8_E5M2FNUZ": ("float8_e5m2fnuz", 1, 1),
-    "F8_E8M0": ("float8_e8m0fnu", 1, 1),
     "F4": ("float4_e2m1fn_x2", 1, 2),
     "F6_E2M3": ("float6_e2m3fn_x4", 3, 4),
     "F6_E3M2": ("float6_e3m2fn_x4", 3, 4),
+    "U8": ("uint8", 1, 1),
+    "I8": ("int8", 1, 1),
+    "F8_E5M2": ("float8_e5m2", 1, 1),
+    "F8_E4M3": ("float8_e4m3fn", 1, 1),
+    "F8_E8M0": ("float8_e8m0fnu", 1, 1),
+    "F8_E4M3FNUZ": ("float8_e4m3fnuz", 1, 1),
+    "F8_E5M2FNUZ": ("float8_e5m2fnuz", 1, 1),
+    "I16": ("int16", 2, 1),
+    "U16": ("uint16", 2, 1),
+    "F16": ("float16", 2, 1),
+    "BF16": ("bfloat16", 2, 1),
+    "I32": ("int32", 4, 1),
+    "U32": ("uint32", 4, 1),
+    "F32": ("float32", 4, 1),
+    "C64": ("complex64", 8, 1),
+    "F64": ("float64", 8, 1),
+    "I64": ("int64", 8, 1),
+    "U64": ("uint64", 8, 1),
 }
 CODES = {name: (code, packs) for code, (name, _, packs) in TYPES.items()}
+_PLACES = {name: place for place, name in enumerate(reversed(CODES))}
 
-PICKLE = "it is a PyTorch pickle; read it with torch.load, and save it as safetensors"
+NUMPY = "it is a NumPy file; read it with numpy.load, and save it as safetensors"
+ZIP = b"PK\x03\x04"
 # What people pass by mistake, by its first bytes.
 IMPOSTORS = {
-    b"version https://git-lfs": "it is a Git LFS pointer; fetch the real file with `git lfs pull`",
-    b"PK\x03\x04": PICKLE,
+    LFS_POINTER: LFS_REMEDY,
     b"\x80\x02\x8a": PICKLE,
     b"\x80\x04\x95": PICKLE,
-    b"GGUF": "it is a GGUF file",
+    b"\x93NUMPY": NUMPY,
+    b"\x89HDF": "it is an HDF5 file; read it with h5py or Keras, and save it as safetensors",
+    b"GGUF": "it is a GGUF file; get the model's safetensors release",
     b"\x1f\x8b\x08": "it is compressed with gzip; unpack it first",
     b"<!doctype": "it is a web page; download the file itself",
     b"<html": "it is a web page; download the file itself",
     b'{"': "it is JSON; the name of an index must end with .index.json",
     b"{\n": "it is JSON; the name of an index must end with .index.json",
-    bytes(8): "it starts with zeros, as an unfinished download does",
+    bytes(8): "it starts with zeros, as an unfinished download or save does",
 }
 
-_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
-_DEPTH_CHANGES = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
-
-
-_Pairs = list[tuple[str, object]]
 _Entry = tuple[int, int, str, tuple[int, ...]]  # begin, end, dtype, shape
 
 
-def parse_json(text: bytes, hook: Callable[[_Pairs], object] | None = None) -> dict[str, Any]:
-    _check_nesting(text)
-    try:
-        parsed = json.loads(text.decode(), object_pairs_hook=hook or _without_repeats)
-    except ValueError as problem:
-        raise ValueError(f"its JSON is damaged: {problem}") from None
-    return as_dict(parsed, "its JSON")
-
-
-def _check_nesting(text: bytes) -> None:
-    """The parser recurses, and under a raised recursion limit it could overflow the stack."""
-    if b"\\" in text:
-        text = text.replace(b"\\\\", b"").replace(b'\\"', b"")
-    marks = text.translate(_DEPTH_CHANGES, _NOT_STRUCTURE).replace(b'""', b"")
-    outside_strings = b"".join(marks.split(b'"')[::2])
-    if MOST_NESTING + 1 in itertools.accumulate(memoryview(outside_strings).cast("b")):
-        raise ValueError(f"its JSON is nested more than {MOST_NESTING} deep")
-
-
-def _without_repeats(pairs: _Pairs) -> dict[str, object]:
-    members = dict(pairs)
-    if len(members) != len(pairs):
-        name, _ = Counter(name for name, _ in pairs).most_common(1)[0]
-        raise ValueError(f"it has {name!r} twice")
-    return members
-
-
-def _entry_or_dict(pairs: _Pairs) -> object:
+def _entry_or_dict(pairs: Pairs) -> object:
     """Turns a sound entry into a tuple during the parse.
 
     The garbage collector soon forgets such tuples. Thousands of dicts and lists would set off a
     full collection, which takes 90 ms once PyTorch is imported.
     """
-    members = _without_repeats(pairs)
+    members = without_repeats(pairs)
     try:
         return _read_entry(members)
     except ValueError:
         return members
-
-
-def as_dict(value: object, what: str) -> dict[str, Any]:
-    if type(value) is not dict:
-        raise ValueError(f"{what} is not an object")
-    return value
 
 
 def read(file: Buffer) -> tuple[dict[str, Array], dict[str, str]]:
@@ -137,19 +111,28 @@ def read(file: Buffer) -> tuple[dict[str, Array], dict[str, str]]:
 
 
 def _header_length(file: Buffer) -> int:
-    first = file[:32].tobytes()
+    first = file[:512].tobytes()
     length = int.from_bytes(first[:8], "little")
     if 0 < length <= min(MOST_HEADER_BYTES, file.nbytes - 8):
         return length
     for magic, cause in IMPOSTORS.items():
         if first[: len(magic)].lower() == magic.lower():
             raise ValueError(cause)
+    if first.startswith(ZIP):
+        raise ValueError(_kind_of_zip(first))
+    if first[8:].lstrip()[:1] not in b"{":
+        raise ValueError("it is not a safetensors file; pass one, or its index or folder")
     if length > MOST_HEADER_BYTES:
-        raise ValueError(
-            f"it is not a safetensors file, or its header of {length:,} bytes is over the limit"
-            f" of {MOST_HEADER_BYTES:,}"
-        )
+        raise ValueError(f"its header is over the limit of {MOST_HEADER_BYTES:,} bytes")
     raise _cut_short(file.nbytes, f"at least {8 + length:,}")
+
+
+def _kind_of_zip(first: bytes) -> str:
+    """The name of the archive's first member tells what wrote it."""
+    member = first[30 : 30 + int.from_bytes(first[26:28], "little")]
+    if member.endswith(b".npy"):
+        return NUMPY
+    return PICKLE if member.endswith(b".pkl") else "it is a zip archive; unpack it first"
 
 
 def _cut_short(size: int, needed: str) -> ValueError:
@@ -199,9 +182,17 @@ def _check_tiling(names: list[str], entries: dict[str, _Entry], start: int, size
         raise ValueError(f"it has {size - start - position:,} bytes after its last tensor")
 
 
+def in_stored_order(tensors: Mapping[str, Array]) -> dict[str, Array]:
+    """Sorts by type and then by name, so that the file equals the safetensors library's."""
+    names = sorted(tensors, key=lambda name: (_PLACES.get(tensors[name].dtype, 0), name))
+    return {name: tensors[name] for name in names}
+
+
 def encode(tensors: Iterable[tuple[str, Array]], metadata: Mapping[str, str] | None) -> bytes:
     """All that comes before the tensors, if those follow in this order."""
-    header: dict[str, object] = {} if metadata is None else {METADATA: dict(metadata)}
+    header: dict[str, object] = (
+        {} if metadata is None else {METADATA: dict(sorted(metadata.items()))}
+    )
     end = 0
     for name, array in tensors:
         dtype, shape = array.dtype, array.shape

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Union
 
+from devbuf._checkpoints.held_file import HeldFile
+from devbuf._checkpoints.paths import StrPath, some_of
 from devbuf._native import Array, Buffer, Device, _shared_bytes, default_device
-from devbuf.safetensors._checkpoint import Checkpoint, StrPath
+from devbuf.safetensors._checkpoint import Checkpoint, files_under, kept_intact
 from devbuf.safetensors._tensors import (
     REFUSALS,
     Meter,
@@ -23,7 +25,7 @@ from devbuf.safetensors._tensors import (
 Source = Union[StrPath, Mapping[str, object]]
 
 FIRST_GROUP_BYTES = 64 << 20
-MOST_NAMES_SHOWN = 100
+COMPARED_AT_ONCE = 16 << 20
 
 
 def load(source: Source, device: object = None, *, progress: Progress = None) -> dict[str, Array]:
@@ -33,6 +35,9 @@ def load(source: Source, device: object = None, *, progress: Progress = None) ->
     `progress(done, total)` is called with counts of bytes.
     """
     where = default_device() if device is None else Device(device)
+    source = _opened(source)
+    if isinstance(source, Checkpoint):
+        source._check_stored(source._absent)
     stored = describe_all(_tensors_of(source))
     meter = Meter(progress, size_of(stored.values()))
 
@@ -47,10 +52,11 @@ def load(source: Source, device: object = None, *, progress: Progress = None) ->
     # Allocating takes the driver a good part of the time that reading takes, so a second thread
     # does it one group ahead.
     groups = list(_growing_groups(stored))
-    for names, coming in zip(groups, [*groups[1:], []]):
-        allocate(names)
-        with _head_start(allocate, coming):
-            meter.copy(names, [loaded[it] for it in names], [stored[it] for it in names])
+    with kept_intact(_files_of(source, stored.values())):
+        for names, coming in zip(groups, [*groups[1:], []]):
+            allocate(names)
+            with _head_start(allocate, coming):
+                meter.copy(names, [loaded[it] for it in names], [stored[it] for it in names])
     return loaded
 
 
@@ -99,19 +105,23 @@ def load_into(
     destination's type. `source` and `progress` are as in load().
     """
     check_mapping(dsts, "dsts")
+    source = _opened(source)
     stored = dict(_tensors_of(source))
     unexpected = [name for name in stored if name not in dsts]
-    targets, missing = _match(dsts, stored)
+    targets, missing, ties = _match(dsts, stored)
+    if isinstance(source, Checkpoint):
+        source._check_stored(missing)
     if (missing or unexpected) and (strict or not targets):
-        where = "the source" if isinstance(source, Mapping) else source
         raise KeyError(
-            f"the names in {getattr(source, 'path', where)} do not match."
+            f"the names in {getattr(source, 'path', 'the source')} do not match."
             + _listed("Missing", missing)
             + _listed("Unexpected", unexpected)
+            + " Pass a dict that renames them"
+            + (", or strict=False to load the rest." if targets else ".")
         )
 
-    srcs, converts = list(describe_all({name: stored[name] for name in targets}).values()), False
-    for (name, dst), src in zip(targets.items(), srcs):
+    srcs, converts = describe_all({name: stored[name] for name in targets}), False
+    for (name, dst), src in zip(targets.items(), srcs.values()):
         if src.shape != dst.shape:
             raise ValueError(
                 f"{label(name, src)} has shape {src.shape}, but its destination has {dst.shape}"
@@ -123,40 +133,84 @@ def load_into(
                     " types are converted only with cast=True"
                 )
             converts = True
-    Meter(progress, size_of(srcs)).copy(list(targets), list(targets.values()), srcs, converts)
+    with kept_intact(_files_of(source, srcs.values())):
+        for kept, tied in ties:
+            if not _equal({kept: srcs[kept], tied: srcs.pop(tied)}, targets.pop(tied)):
+                raise ValueError(
+                    f"the destinations {kept!r} and {tied!r} are tied, but their stored tensors"
+                    " differ; untie them, or leave one of the two out of the source"
+                )
+        meter = Meter(progress, size_of(srcs.values()))
+        meter.copy(list(targets), list(targets.values()), list(srcs.values()), converts)
     return missing, unexpected
 
 
-def _tensors_of(source: Source) -> Mapping[str, object]:
-    if not isinstance(source, Mapping):
-        source = Checkpoint(source)
+def _opened(source: Source) -> Mapping[str, object]:
+    return source if isinstance(source, Mapping) else Checkpoint(source)
+
+
+def _tensors_of(source: Mapping[str, object]) -> Mapping[str, object]:
     return source._open_tensors() if isinstance(source, Checkpoint) else source
+
+
+def _files_of(source: Mapping[str, object], arrays: Iterable[Array]) -> Collection[HeldFile]:
+    return list(source._files.values()) if isinstance(source, Checkpoint) else files_under(arrays)
 
 
 def _match(
     dsts: Mapping[str, object], stored: Mapping[str, object]
-) -> tuple[dict[str, Array], list[str]]:
-    """The destinations to write, and the names that will get no bytes."""
+) -> tuple[dict[str, Array], list[str], list[tuple[str, str]]]:
+    """The destinations that are stored, the names that get no bytes, and the stored ties."""
     targets = describe_all({name: it for name, it in dsts.items() if name in stored})
     missing = {name: it for name, it in dsts.items() if name not in stored}
-    # Of tied names that are all stored, the last is loaded, as in PyTorch. So it must come first.
-    arrays = dict(reversed(targets.items()))
+    arrays = dict(targets)
     for name, it in missing.items():
         with contextlib.suppress(*REFUSALS):  # a state_dict may hold other things
             arrays[name] = describe(name, it)
 
-    names, count = list(arrays), len(targets)
+    names, count, ties = list(arrays), len(targets), []
     for first, second, same_view in _shared_bytes(arrays.values(), count):
         if not same_view:
             raise ValueError(
                 f"the destinations {names[first]!r} and {names[second]!r} overlap, and are not"
                 " the same view"
             )
-        if first < count:
-            (targets if second < count else missing).pop(names[second])
-    return targets, list(missing)
+        if second < count:
+            ties.append((names[first], names[second]))
+        elif first < count:
+            del missing[names[second]]
+    return targets, list(missing), ties
+
+
+def _equal(pair: dict[str, Array], dst: Array) -> bool:
+    """Whether two stored tensors would put the same bytes in `dst`."""
+    first, second = pair.values()
+    if first is second or not dst.nbytes:
+        return True
+    like = first if first.dtype == second.dtype else dst
+    items = min(COMPARED_AT_ONCE, like.nbytes) // like.itemsize
+    copies = [bytearray(items * like.itemsize) for _ in pair]
+    for parts in zip(_parts(first, items), _parts(second, items)):
+        size = parts[0].nbytes // first.itemsize * like.itemsize
+        views = [Buffer.wrap(it)[:size].view(like.dtype, parts[0].shape) for it in copies]
+        Meter(None, 0).copy(list(pair), views, parts, like is dst)
+        if copies[0] != copies[1]:  # what lies beyond this part is equal, from the earlier ones
+            return False
+    return True
+
+
+def _parts(array: Array, items: int) -> Iterator[Array]:
+    """Cuts an array into views of at most so many items."""
+    if (size := array.nbytes // array.itemsize) <= items:
+        yield array
+        return
+    rows = array.shape[0]
+    if step := items // (size // rows):
+        yield from (array[row : row + step] for row in range(0, rows, step))
+    else:
+        for row in range(rows):
+            yield from _parts(array[row], items)
 
 
 def _listed(title: str, names: list[str]) -> str:
-    shown, more = ", ".join(map(str, names[:MOST_NAMES_SHOWN])), len(names) - MOST_NAMES_SHOWN
-    return f" {title}: {shown}{f' and {more} more' * (more > 0)}." if names else ""
+    return f" {title}: {some_of(names)}." if names else ""
