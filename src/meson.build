@@ -236,12 +236,23 @@ python.install_sources(
 )
 
 python.install_sources(
+  'devbuf/_checkpoints/__init__.py',
+  'devbuf/_checkpoints/access.py',
+  'devbuf/_checkpoints/commits.py',
+  'devbuf/_checkpoints/drafts.py',
+  'devbuf/_checkpoints/folders.py',
+  'devbuf/_checkpoints/held_file.py',
+  'devbuf/_checkpoints/index.py',
+  'devbuf/_checkpoints/paths.py',
+  'devbuf/_checkpoints/strict_json.py',
+  subdir: 'devbuf/_checkpoints',
+)
+
+python.install_sources(
   'devbuf/safetensors/__init__.py',
   'devbuf/safetensors/_checkpoint.py',
   'devbuf/safetensors/_header.py',
-  'devbuf/safetensors/_index.py',
   'devbuf/safetensors/_load.py',
-  'devbuf/safetensors/_replace.py',
   'devbuf/safetensors/_save.py',
   'devbuf/safetensors/_tensors.py',
   subdir: 'devbuf/safetensors',

@@ -1,5 +1,6 @@
 """devbuf.safetensors: open, load and load_into."""
 
+import contextlib
 import itertools
 import os
 import threading
@@ -247,7 +248,8 @@ def test_a_file_that_is_overwritten_after_opening(path, device, header, sharded)
 
 def test_a_file_that_is_overwritten_during_a_load(path):
     def overwrite(done, total):
-        path.write_bytes(encoded(MODEL, 64))
+        with open(path, "r+b") as file:
+            file.write(encoded(MODEL, 64))
 
     with pytest.raises(OSError, match="overwritten"):
         safetensors.load(path, "cpu", progress=overwrite)
@@ -263,7 +265,11 @@ def test_a_file_that_is_only_renamed_or_replaced_still_loads(path):
 
 def test_a_checkpoints_files_close_with_its_last_array(path):
     def is_open():
-        return str(path) in map(os.path.realpath, Path("/proc/self/fd").iterdir())
+        for each in Path("/proc/self/fd").iterdir():
+            with contextlib.suppress(FileNotFoundError):
+                if each.readlink() == path:
+                    return True
+        return False
 
     with safetensors.open(path) as file:
         row = file["embed.weight"][0]

@@ -1,9 +1,12 @@
 """Folders that transformers, diffusers, peft and huggingface_hub really write."""
 
+import runpy
+
 import pytest
 
 import devbuf
 from devbuf._model_demo import demonstrate_model
+from support import ROOT
 
 torch = pytest.importorskip("torch")
 
@@ -78,6 +81,19 @@ def test_a_save_does_not_leave_diffusers_with_the_old_weights(tmp_path, options)
     with pytest.raises(ValueError, match="beside diffusion_pytorch_model"):
         devbuf.safetensors.save(autoencoder(1).state_dict(), tmp_path, max_shard_bytes=2000)
     assert_loads(tmp_path, old.state_dict())
+
+
+def test_the_meta_recipe_gives_the_logits_of_from_pretrained(tmp_path):
+    """GPT-2 has both dropout and tied weights."""
+    transformers = pytest.importorskip("transformers")
+    example = runpy.run_path(str(ROOT / "docs/examples/checkpoint.py"))
+    kind, tokens = transformers.GPT2LMHeadModel, torch.arange(8)[None]
+    config = transformers.GPT2Config(n_embd=8, n_layer=1, n_head=2, vocab_size=32)
+    kind(config).save_pretrained(tmp_path)
+    with example["parameters_on_meta"]():
+        model = kind(config)
+    example["load_meta"](model, tmp_path, "cpu")
+    torch.testing.assert_close(model(tokens).logits, kind.from_pretrained(tmp_path)(tokens).logits)
 
 
 def test_an_adapter_of_peft(tmp_path):

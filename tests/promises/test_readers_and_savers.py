@@ -16,7 +16,7 @@ import pytest
 from devbuf import safetensors
 from support import PATIENCE, SANITIZER, output_of
 from support.checkpoints import encoded, write_shards
-from support.stopping import stopped_at
+from support.stopping import CHANGE_NO_FILE, stopped_at
 
 either_form = pytest.mark.parametrize("sharded", [False, True], ids=["file", "shards"])
 
@@ -168,7 +168,7 @@ def kill_at_each_step(path, sharded):
     folder = Folder(path, sharded)
     for step in itertools.count():
         if (child := os.fork()) == 0:
-            with stopped_at(step, lambda: os.kill(os.getpid(), signal.SIGKILL)):
+            with stopped_at(step, lambda: os.kill(os.getpid(), signal.SIGKILL), CHANGE_NO_FILE):
                 folder.save()
             os._exit(0)
         status = os.waitpid(child, 0)[1]
@@ -177,7 +177,7 @@ def kill_at_each_step(path, sharded):
         assert folder.save() == folder.load()
         folder.check_tidy()
         if status != signal.SIGKILL:
-            return status, step > 20
+            return status, step > 10
 
 
 @pytest.mark.skipif(bool(SANITIZER), reason="its locks do not survive a fork among threads")

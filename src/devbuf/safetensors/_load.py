@@ -103,6 +103,9 @@ def load_into(
     Returns the names that are missing from `source`, and those in it that were not expected. With
     `strict`, any of either is a KeyError. With `cast`, each tensor is converted to its
     destination's type. `source` and `progress` are as in load().
+
+    It sees only the mapping. Where a module's hooks put copies in its state_dict(), it fills those
+    copies, and the module stays as it was.
     """
     check_mapping(dsts, "dsts")
     source = _opened(source)
