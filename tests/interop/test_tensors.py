@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import pickle
+import time
 import weakref
 from ctypes import byref
 
@@ -10,9 +11,11 @@ import numpy as np
 import pytest
 
 import devbuf
-from support import MIB, zeros
+from devbuf.safetensors import load_into, save
+from support import KIB, MIB, python, tuned, zeros
 from support import c_api as c
 from support.driver import Gate
+from support.signals import interrupting
 
 torch = pytest.importorskip("torch")
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -120,6 +123,90 @@ def test_tensor_that_a_later_operand_frees_is_refused(where, call):
     with pytest.raises(ValueError, match="freed or moved"):
         call([Frees()] if call is devbuf.copy_batch else Frees(), tensor)
     assert not host.any()
+
+
+LARGE = 40 * MIB  # which malloc gives back to the system at once, so that any later use crashes
+
+
+def moving(tensor, move="freed"):
+    def callback(*_):
+        MOVES[move](tensor)
+        time.sleep(0.02)  # for any thread that is still at work
+
+    return callback
+
+
+@pytest.fixture(scope="module")
+def checkpoint(tmp_path_factory):
+    path = tmp_path_factory.mktemp("tensors") / "model.safetensors"
+    save({"w": np.full(LARGE, 7, "u1")}, path)
+    return path
+
+
+@pytest.mark.parametrize("move", ["freed", "shrunk"])
+@pytest.mark.parametrize("keeper", ["array", "unheld"])
+def test_progress_moves_a_destination(where, checkpoint, keeper, move):
+    tensor = ones(where, LARGE)
+    with pytest.raises(ValueError, match="freed or moved"):
+        load_into({"w": KEEPERS[keeper](tensor)}, checkpoint, progress=moving(tensor, move))
+
+
+def test_progress_frees_a_source_of_a_save(where, tmp_path):
+    tensor, path = ones(where, LARGE), tmp_path / "model.safetensors"
+    save({"w": b"old"}, path)
+    old = path.read_bytes()
+    with pytest.raises(ValueError, match="freed or moved"):
+        save({"w": tensor}, path, progress=moving(tensor))
+    assert path.read_bytes() == old and list(tmp_path.iterdir()) == [path]
+
+
+def test_progress_frees_a_tensor_and_raises(checkpoint):
+    tensor = ones("cpu", LARGE)
+    with pytest.raises(ZeroDivisionError):
+        load_into({"w": tensor}, checkpoint, progress=lambda *_: moving(tensor)() or 1 / 0)
+
+
+def test_load_goes_on_after_a_progress_that_fails_a_load_of_its_own(where, checkpoint):
+    outer, calls = ones(where, LARGE), []
+
+    def progress(done, _):
+        if not calls:
+            inner = ones("cpu", LARGE)
+            with pytest.raises(ValueError, match="freed or moved"):
+                load_into({"w": inner}, checkpoint, progress=moving(inner))
+        calls.append(done)
+
+    load_into({"w": outer}, checkpoint, progress=progress)
+    assert outer.eq(7).all() and calls[0] < calls[-1] == LARGE
+
+
+LONG_CALLS = {
+    "fill": lambda tensor, _: devbuf.fill(tensor, 2),
+    "write": devbuf.copy,
+    "read": lambda tensor, other: devbuf.copy(other, tensor),
+    "batch": lambda tensor, other: devbuf.Batch([tensor], [other]).run(),
+}
+
+
+@pytest.mark.parametrize("call", LONG_CALLS)
+def test_signal_handler_frees_a_tensor_that_threads_are_copying(device, call):
+    tensor, other = ones("cpu", LARGE), devbuf.Buffer(LARGE, device)
+    # Tiny grains make it last for a second or more.
+    slowly = tuned(grain_min=1, grain_max=1, chunk_min=64 * KIB, chunk_max=64 * KIB)
+    with slowly, pytest.raises(ValueError, match="freed"), interrupting(moving(tensor)):
+        LONG_CALLS[call](tensor, other)
+
+
+def test_devbuf_finds_the_fields_of_this_pytorch(where):
+    """describe() refuses a tensor unless its storage's fields and its version were both found."""
+    made = c.Handles()
+    for tensor in (ones(where), torch.nn.Parameter(torch.ones(4, device=where))):
+        memory = made.describe(tensor)
+        c.call("fill", c.whole(memory), b"\0", 1, None)
+        assert tensor._version == 1
+        tensor.untyped_storage().resize_(0)
+        assert c.attempt("fill", c.whole(memory), b"\0", 1, None).status == c.VALUE_ERROR
+    made.close()
 
 
 class Wrapper(torch.Tensor):
@@ -264,6 +351,39 @@ def test_job_never_writes_a_freed_gpu_tensors_successor(real_gpu, warm, any_stre
         return others
 
     assert all(it.eq(9).all() for it in asyncio.run(main()))
+
+
+def test_only_a_tensor_over_pytorchs_own_memory_can_be_freed(where):
+    """devbuf relies on this, to tell the allocator of no other memory."""
+    assert ones(where).untyped_storage().resizable()
+    assert not torch.from_dlpack(zeros(64, where)).untyped_storage().resizable()
+
+
+WITH_CUDA_MALLOC_ASYNC = """
+import asyncio, torch, devbuf
+
+async def write(tensor):
+    await devbuf.aio.Writer(tensor).write(b"\\3" * 4096)
+
+lent = torch.from_dlpack(devbuf.Buffer(4096, "cuda:0"))
+own = torch.zeros(4096, dtype=torch.uint8, device="cuda:0")
+assert torch.cuda.get_allocator_backend() == "cudaMallocAsync"
+for stream in (devbuf.Stream("cuda:0"), torch.cuda.Stream()):
+    for tensor in (lent, lent[8:], own):
+        tensor.zero_()
+        devbuf.fill(tensor, 1, stream=stream)
+        stream.synchronize()
+        assert tensor.eq(1).all()
+for tensor in (lent, own):
+    asyncio.run(write(tensor))
+    assert tensor.eq(3).all()
+"""
+
+
+def test_cuda_malloc_async_allocator(real_gpu):
+    names = ["PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"]
+    result = python("-c", WITH_CUDA_MALLOC_ASYNC, **dict.fromkeys(names, "backend:cudaMallocAsync"))
+    assert result.returncode == 0, result.stderr
 
 
 @pytest.mark.timeout(300)

@@ -2,15 +2,21 @@
 for PyTorch on the test driver; interop/test_tensors.py has the real one."""
 
 import asyncio
+import sys
+import time
+import types
 
 import pytest
 
 import devbuf
+from devbuf.safetensors import load_into, save
 from support import KIB, MIB, eventually, fake_torch, noise, tuned, zeros
 from support import c_api as c
+from support.disk import SMALL_CHUNKS, file_of
 from support.driver import ForeignStream, Gate
-from support.fake_torch import OlderTensor, OpaqueStorage, Tensor
+from support.fake_torch import LentStorage, OpaqueStorage, Tensor
 from support.producers import ExchangeArray
+from support.signals import interrupting
 
 DATA = noise(64)
 
@@ -115,6 +121,111 @@ def test_storage_whose_fields_are_unknown_is_asked():
         devbuf.fill(kept, 2)
 
 
+def test_storage_whose_fields_are_unknown_is_refused_where_it_could_not_be_asked(gpu, monkeypatch):
+    monkeypatch.setenv("DEVBUF_DEVICE", str(gpu))
+    tensor, made = Tensor(64, OpaqueStorage), c.Handles()
+
+    async def write(dst):
+        await devbuf.aio.Writer(dst).write(DATA)
+
+    for use in (lambda it: asyncio.run(write(it)), made.describe):
+        for operand in (tensor, devbuf.Array(tensor)):
+            with pytest.raises(ValueError, match=r"release of PyTorch.*hold=False"):
+                use(operand)
+        use(devbuf.Array(tensor, hold=False))
+    made.close()
+    assert tensor.storage.block.buffer.tobytes() == DATA
+
+
+def test_storage_whose_fields_are_unknown_is_never_left_to_a_job(gpu, tmp_path):
+    tensor, stream = Tensor(64, OpaqueStorage), devbuf.Stream(gpu)
+    block = tensor.storage.block
+    with file_of(tmp_path / "file", DATA) as file:
+        with Gate(stream):
+            devbuf.copy(tensor, file, stream=stream)
+            (tmp_path / "file").write_bytes(bytes(64))  # which a job would read
+        stream.synchronize()
+    assert block.buffer.tobytes() == DATA
+
+
+def test_version_whose_field_is_unknown_is_raised_by_pytorch(gpu):
+    raised, module = [], sys.modules["torch"]
+    module.Tensor = type("Versioned", (Tensor,), {})
+    module._C = types.SimpleNamespace(_increment_version=raised.extend)
+    dst, src = module.Tensor(64), module.Tensor(64)
+    devbuf.copy(dst, src)
+    assert raised == [dst]
+    with pytest.raises(ValueError, match="release of PyTorch"):
+        c.table.describe(c.API, dst, None, 0)
+
+
+@pytest.mark.parametrize("use", USES)
+def test_allocator_is_not_told_of_memory_that_is_not_its_own(gpu, any_stream, use):
+    tensor, out = Tensor(64, LentStorage), zeros(64, gpu)
+    tensor.storage.block.buffer.copy_from(DATA)
+    USES[use](out, tensor, any_stream)
+    assert out.tobytes() == DATA
+
+
+def freeing_and_reusing(tensor, stream):
+    """Frees it, and overwrites its block on that stream as soon as the allocator would."""
+    block = tensor.storage.block
+
+    def callback(*_):
+        tensor.storage.resize_(0)
+        assert eventually(block.is_reusable)
+        stream.memset(address, 9, len(block.buffer))
+        stream.synchronize()
+
+    address = block.buffer.ptr
+    return callback
+
+
+@pytest.mark.parametrize("storage", [fake_torch.Storage, OpaqueStorage])
+def test_progress_frees_a_gpu_tensor_on_a_side_stream(foreign, monkeypatch, tmp_path, storage):
+    tensor, path = Tensor(MIB, storage), tmp_path / "model.safetensors"
+    block, progress = tensor.storage.block, freeing_and_reusing(tensor, foreign)
+    save({"w": noise(MIB)}, path)
+    monkeypatch.setattr(ExchangeArray, "current", foreign)
+    with tuned(**SMALL_CHUNKS), pytest.raises(ValueError, match="freed or moved"):
+        load_into({"w": tensor}, path, progress=progress)
+    assert block.buffer.tobytes() == b"\x09" * MIB
+
+
+def test_signal_handler_frees_a_gpu_tensor_while_the_call_waits(gpu, foreign, monkeypatch):
+    tensor, block = filled()
+    monkeypatch.setattr(ExchangeArray, "current", foreign)
+    with Gate(foreign) as gate:
+
+        def handler():
+            tensor.storage.resize_(0)
+            gate.open()
+
+        with pytest.raises(ValueError, match="freed"), interrupting(handler):
+            devbuf.fill(tensor, 1)
+    assert block.buffer.tobytes() == DATA
+
+
+def test_no_thread_writes_a_cpu_tensor_from_the_moment_a_handler_runs(device):
+    size, seen = 16 * MIB, []
+    tensor, source = Tensor(size, device="cpu"), devbuf.Buffer(size, device)
+    block = tensor.storage.block
+    block.buffer.fill(0)
+    source.fill(1)
+    memory = memoryview(block.buffer)
+
+    def handler():
+        seen.append(bytes(memory))
+        time.sleep(0.02)
+        tensor.storage.resize_(0)
+
+    # Tiny grains make it last for half a second or more.
+    slowly = tuned(grain_min=1, grain_max=1, chunk_min=64 * KIB, chunk_max=64 * KIB)
+    with slowly, pytest.raises(ValueError, match="freed"), interrupting(handler):
+        devbuf.copy(tensor, source)
+    assert seen == [bytes(memory)] and memory[-1] == 0
+
+
 @pytest.mark.parametrize("direction", ["write", "read"])
 def test_job_whose_tensor_is_freed_before_it_starts_touches_nothing(gpu, any_stream, direction):
     (tensor, block), host = filled(noise(MIB)), bytearray(MIB)
@@ -172,12 +283,13 @@ def test_running_job_stops_at_a_free_and_its_queued_chunks_are_waited_for(gpu, d
 
 
 @pytest.mark.parametrize("keep", [lambda it: it, devbuf.Array])
-def test_tensor_that_dlpack_refuses_is_ordered_by_asking_pytorch(gpu, foreign, monkeypatch, keep):
-    (tensor, block), out = filled(kind=OlderTensor), zeros(64, gpu)
+@pytest.mark.parametrize("kind", ["OlderTensor", "RefusingTensor", "RefusingParameter"])
+def test_older_tensor_on_a_gpu_that_is_not_current(gpu, foreign, monkeypatch, kind, keep):
+    (tensor, block), out = filled(kind=getattr(fake_torch, kind)), zeros(64, gpu)
     operand = keep(tensor)
     monkeypatch.setattr(ExchangeArray, "current", foreign)
     with Gate(foreign) as gate:
         foreign.memset(block.buffer.ptr, 7, 64)
         gate.open_soon()
         out.copy_from(operand)
-    assert out.tobytes() == b"\7" * 64
+    assert out.tobytes() == b"\7" * 64 and devbuf.asarray(operand).dtype == "bfloat16"

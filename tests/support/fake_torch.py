@@ -8,7 +8,7 @@ from ctypes import c_size_t, c_void_p
 
 import devbuf
 from support.driver import ForeignStream, context, library, make
-from support.producers import ExchangeArray
+from support.producers import ExchangeArray, new_capsule
 
 
 class Block:
@@ -41,6 +41,9 @@ class Storage:
     def nbytes(self):
         return len(self.block.buffer) if self.block else 0
 
+    def resizable(self):
+        return True
+
     def resize_(self, size, *, reusing=None):
         old = self.block
         self.block = reusing or (Block(size, self.device) if size else None)
@@ -61,10 +64,17 @@ class OpaqueStorage(Storage):
         pass
 
 
+class LentStorage(Storage):
+    """Over memory that the allocator does not know, as from_dlpack makes it."""
+
+    def resizable(self):
+        return False
+
+
 class Tensor(ExchangeArray):
-    def __init__(self, size, storage_type=Storage):
-        self.storage = storage_type(size, "cuda:0")
-        super().__init__(self.storage.data_ptr(), (size,), device_type=2)
+    def __init__(self, size, storage_type=Storage, device="cuda:0"):
+        self.storage = storage_type(size, device)
+        super().__init__(self.storage.data_ptr(), (size,), device_type=1 if device == "cpu" else 2)
 
     def untyped_storage(self):
         return self.storage
@@ -78,22 +88,53 @@ class Tensor(ExchangeArray):
         return self
 
     def record_stream(self, stream):
-        self.storage.block.streams.append(stream.cuda_stream)
+        # The cudaMallocAsync allocator is this strict.
+        assert self.storage.resizable(), "ptr not found in ptr_info"
+        if self.storage.block:
+            self.storage.block.streams.append(stream.cuda_stream)
 
 
 class OlderTensor(Tensor):
-    """From before the exchange table, and on a GPU that is not the current one."""
+    """From PyTorch 2.6 to 2.8, which have no exchange table, on a GPU that is not the current one.
+    Its __dlpack__ orders the current GPU's stream, which is no use."""
 
     __dlpack_c_exchange_api__ = None
-    device = types.SimpleNamespace(index=0)
+    device = types.SimpleNamespace(type="cuda", index=0)
+    dtype = "torch.bfloat16"
+
+    @property
+    def shape(self):
+        return (self.storage.nbytes() // 2,)
+
+    def stride(self):
+        return (1,)
+
+    def data_ptr(self):
+        return self.storage.data_ptr()
 
     @property
     def __cuda_array_interface__(self):
-        data = self.storage.data_ptr(), False
-        return {"shape": (self.storage.nbytes(),), "typestr": "|u1", "data": data, "version": 2}
+        data = self.data_ptr(), False
+        return {"shape": self.shape, "typestr": "<V2", "data": data, "version": 2}
+
+    def __dlpack_device__(self):
+        return 2, 0
+
+    def __dlpack__(self, **_):
+        return new_capsule(self.export(), self.form.name, None)
+
+
+class RefusingTensor(OlderTensor):
+    """The same from PyTorch 2.9."""
 
     def __dlpack__(self, **_):
         raise BufferError("Can't export tensors on a different CUDA device index")
+
+
+class RefusingParameter(RefusingTensor):
+    @property
+    def __cuda_array_interface__(self):
+        raise RuntimeError("Can't get __cuda_array_interface__ on Variable that requires grad")
 
 
 def install(monkeypatch):

@@ -22,8 +22,9 @@ class immovable {
 };
 
 // A reference to a PyTorch tensor does not keep its bytes: its owner may free or move them at any
-// time, as FSDP does. Such memory is *movable*.
-enum class memory_state : std::uint8_t { fixed, movable, moved };
+// time, as FSDP does. Such memory is *movable*. Its state is unknown if only PyTorch could tell,
+// which takes the GIL.
+enum class memory_state : std::uint8_t { fixed, movable, unknown, moved };
 
 // An object with an atomic reference count, which any thread may retain and release. The last
 // release can come under a lock or in a driver callback. So dispose() never calls the driver or

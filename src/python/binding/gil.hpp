@@ -9,11 +9,24 @@
 
 namespace devbuf::python {
 
+// Protects a call from the Python code that runs in the middle of it: signal handlers, and progress
+// callbacks.
+class interlude_guard {
+ public:
+  // This one is called without the GIL, and the others with it. Those may throw, to end the call.
+  virtual void pause() noexcept = 0;
+  virtual void before_python() = 0;
+  virtual void resume() = 0;  // not called if the Python code raised
+
+ protected:
+  ~interlude_guard() = default;
+};
+
 // Releases this thread's GIL for as long as it lives. As a cancel token on the main thread, it
 // takes the GIL back now and then to run signal handlers, and throws if one raises.
 class released_gil final : public cancel_token, immovable {
  public:
-  released_gil() noexcept : thread_(release()) {}
+  explicit released_gil(interlude_guard* guard) noexcept : thread_(release()), guard_(guard) {}
   ~released_gil() { retake(); }
 
   void poll() override;
@@ -21,9 +34,12 @@ class released_gil final : public cancel_token, immovable {
   // Takes the GIL back for one call, which may throw.
   template <class Work>
   void with_gil(const Work& work) {
+    if (guard_) guard_->pause();
     retake();
     try {
+      if (guard_) guard_->before_python();
       work();
+      if (guard_) guard_->resume();
     } catch (...) {
       thread_ = release();
       throw;
@@ -47,13 +63,15 @@ class released_gil final : public cancel_token, immovable {
   // This thread may wait for long, so any other must be able to run what it drops meanwhile.
   release_scope releases_{false};
   PyThreadState* thread_;
+  interlude_guard* guard_;
   std::chrono::steady_clock::time_point next_check_;
 };
 
 // Returns `work(cancel token)`, which must not touch Python objects.
 template <class Work>
-[[gnu::always_inline]] inline decltype(auto) without_gil(const Work& work) {
-  released_gil released;
+[[gnu::always_inline]] inline decltype(auto) without_gil(const Work& work,
+                                                         interlude_guard* guard = nullptr) {
+  released_gil released(guard);
   return work(released);
 }
 

@@ -18,7 +18,7 @@ struct import_caches;
   X(exact) X(facts) X(failures) X(file) X(fills) X(first) X(header) X(hold) X(is_conj) X(is_neg)   \
   X(iterable) X(keep) X(key) X(kind) X(later) X(layout) X(mask) X(max_version) X(mode) X(n)        \
   X(name) X(nbytes) X(obj) X(offset) X(ordered) X(owner) X(pieces) X(preferred) X(priority)        \
-  X(progress) X(protocol) X(ptr) X(read_mostly) X(readonly) X(record_stream) X(shape)              \
+  X(progress) X(protocol) X(ptr) X(read_mostly) X(readonly) X(record_stream) X(resizable) X(shape) \
   X(shareable) X(spec) X(src) X(src_index) X(srcs) X(start) X(stop) X(stream) X(strides)           \
   X(suspendable) X(timing) X(token) X(traceback) X(type) X(typestr) X(untyped_storage) X(value)    \
   X(version) X(writing)

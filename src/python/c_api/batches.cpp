@@ -44,7 +44,8 @@ devbuf_status batch_create(const devbuf_piece* dsts, const devbuf_piece* srcs, s
     const piece_array filled_pieces(filled, fills, "filled");
     add_fills(*batch, reader, filled_pieces, {patterns, fills, "patterns"});
     batch->prepare(never_cancel);
-    devbuf_batch made{std::move(batch), intrusive_ptr<stream>::retain(reader.told())};
+    devbuf_batch made{std::move(batch), intrusive_ptr<stream>::retain(reader.told()),
+                      std::move(reader.written())};
     *result = std::make_unique<devbuf_batch>(std::move(made)).release();
   });
 }
@@ -52,7 +53,8 @@ devbuf_status batch_create(const devbuf_piece* dsts, const devbuf_piece* srcs, s
 devbuf_status batch_run(const devbuf_batch* batch, const devbuf_stream* on,
                         devbuf_error* out) noexcept {
   return operation_entry("batch_run", out, [&] {
-    required(batch, "batch").prepared->run(choice_of(on), {}, never_cancel);
+    required(batch, "batch").written.raise_versions();
+    batch->prepared->run(choice_of(on), {}, never_cancel);
     protect_tensors(batch->told.get(), on);
   });
 }

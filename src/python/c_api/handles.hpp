@@ -9,6 +9,27 @@
 #include "core/stream/held_memory.hpp"
 #include "python/protocols/held_export.hpp"
 
+namespace devbuf::python::c_api {
+
+// The tensors among a call's destinations.
+class written_tensors {
+ public:
+  // describe() accepts a tensor whose version takes the GIL only if it has hold=False.
+  void add(held_export& tensor) {
+    if (tensor.layout.version_index != 0)
+      tensors_.push_back(intrusive_ptr<held_export>::retain(&tensor));
+  }
+
+  void raise_versions() const {
+    for (const intrusive_ptr<held_export>& each : tensors_) each->raise_version();
+  }
+
+ private:
+  small_vector<intrusive_ptr<held_export>, 2> tensors_;
+};
+
+}  // namespace devbuf::python::c_api
+
 struct devbuf_memory : devbuf::held_memory {
   devbuf::python::held_export* tensor = nullptr;  // as in a memory_object
   // The stream whose lasting streams PyTorch's allocator was told of. It would take others after
@@ -24,6 +45,7 @@ struct devbuf_stream : devbuf::bound_stream {
 struct devbuf_batch {
   devbuf::intrusive_ptr<devbuf::prepared_batch> prepared;
   devbuf::intrusive_ptr<devbuf::stream> told;  // as in a devbuf_memory
+  devbuf::python::c_api::written_tensors written;
 };
 
 namespace devbuf::python::c_api {

@@ -61,6 +61,10 @@ devbuf_memory* describe(const devbuf_api* api, PyObject* object, const devbuf_st
       if (made->movable) made->tensor = got.keep.get();
       made->keep = std::move(got.keep);
     }
+    if (const held_export* const tensor = made->unheld ? nullptr : made->tensor;
+        tensor && (!tensor->watch.start || tensor->layout.lacks_version_field())) {
+      refuse_unknown_layout();
+    }
     const bool tracked = ordered && ours && busy_streams::any();
     const bool waits = ordered && array.nbytes != 0 && (got.producer || tracked);
     const bool unknown =

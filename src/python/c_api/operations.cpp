@@ -13,7 +13,8 @@ namespace {
 
 using form = request::form;
 
-void run(request& work, const piece_reader& reader, const devbuf_stream* on) {
+void run(request& work, piece_reader& reader, const devbuf_stream* on) {
+  reader.raise_versions();
   perform(work, choice_of(on), never_cancel);
   protect_tensors(reader.told(), on);
 }
@@ -27,6 +28,7 @@ devbuf_status fill(const devbuf_piece* dst, const void* value, std::ptrdiff_t wi
     read_pattern(&required(static_cast<const std::byte*>(value), "pattern"),
                  not_negative(width, "width"), bytes);
     fit_pattern(*target.array, bytes);
+    reader.raise_versions();
     perform_fill(target, bytes, choice_of(on), never_cancel);
     protect_tensors(reader.told(), on);
   });
@@ -39,6 +41,7 @@ devbuf_status copy(const devbuf_piece* dst, const devbuf_piece* src, const devbu
     operand target = reader.hold(role::destination, dst, "dst");
     operand source = reader.hold(role::source, src, "src");
     check_pair(*target.array, *source.array);
+    reader.raise_versions();
     perform_copy(target, source, choice_of(on), never_cancel);
     protect_tensors(reader.told(), on);
   });
@@ -91,6 +94,7 @@ devbuf_status start_series(const devbuf_piece* contiguous, std::ptrdiff_t* posit
     const resident_scope resident(work);
     const auto news = intrusive_ptr<completion>::make(name, callback, context, taken);
     const intrusive_ptr<stream> target = choice.resolve(locate(work, choice));
+    if (taken != 0) reader.raise_versions();
     const stream::receipt issued =
         taken == 0 ? target->notify_when_done(news) : target->submit_async(work, news);
     if (!issued.queued) protect_tensors(reader.told(), on);

@@ -11,9 +11,10 @@ piece_array::piece_array(const devbuf_piece* first, std::ptrdiff_t count, const 
   }
 }
 
-void piece_reader::note_movable(const devbuf_piece& piece) {
-  check_unmoved(piece.memory->keep.get());
-  if (piece.memory->told) told_ = piece.memory->told.get();
+void piece_reader::note_movable(role side, const devbuf_memory& memory) {
+  check_unmoved(memory.keep.get());
+  if (memory.told) told_ = memory.told.get();
+  if (side == role::destination) written().add(*memory.tensor);
 }
 
 const view& piece_reader::read_bytes(const devbuf_piece& piece, view& array) {

@@ -49,7 +49,7 @@ class piece_reader {
     const devbuf_piece& piece = sized(given, name);
     if ((piece.form == DEVBUF_WHOLE || piece.form == DEVBUF_PART) && piece.memory &&
         piece.memory->movable) [[unlikely]]
-      note_movable(piece);
+      note_movable(side, *piece.memory);
     const view& array = piece.form == DEVBUF_WHOLE
                             ? required(piece.memory, "the piece's memory").array
                             : read_bytes(piece, described_[static_cast<std::size_t>(side)].get());
@@ -72,6 +72,14 @@ class piece_reader {
   // The stream whose lasting streams were named for one of the pieces, or null.
   stream* told() const noexcept { return told_; }
 
+  written_tensors& written() noexcept { return written_.get(); }
+
+  // Call this once the call has passed its checks.
+  [[gnu::always_inline]] void raise_versions() {
+    if (written_) [[unlikely]]
+      written().raise_versions();
+  }
+
   static bool is_raw(const devbuf_piece& piece) noexcept { return piece.form < DEVBUF_WHOLE; }
 
  private:
@@ -81,9 +89,10 @@ class piece_reader {
 
   const view& read_bytes(const devbuf_piece& piece, view& array);
 
-  void note_movable(const devbuf_piece& piece);
+  void note_movable(role side, const devbuf_memory& memory);
 
   lazy<view> described_[2];
+  lazy<written_tensors> written_;
   stream* told_ = nullptr;
   bool driver_sought_ = false;
 };

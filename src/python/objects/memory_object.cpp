@@ -77,15 +77,13 @@ void memory_object::locate_gpu() {
 
 std::optional<stream_handle> memory_object::ask_producer(consumer user) {
   switch (query.by) {
-    case producer_query::way::exchange_api:
+    case producer_query::way::current_stream:
       locate_gpu();
-      return current_stream_of(*query.exchange, array.ordinal, user);
+      return current_stream_of(query.exchange, array.ordinal, user);
     case producer_query::way::cuda_interface:
       return read_interface_stream(
           *module, attribute(source.get(), (*module)[word::dunder_cuda_array_interface]).get());
-    case producer_query::way::dlpack:
-      return order_by_dlpack(*module, source.get(), query.torch, user);
-    case producer_query::way::torch: return current_torch_stream(array.ordinal);
+    case producer_query::way::dlpack: return order_by_dlpack(*module, source.get(), user);
     case producer_query::way::none: break;
   }
   return {};
@@ -108,6 +106,7 @@ memory_object::exported memory_object::begin_export(const export_order& order) {
         choice.given() ? choice.resolve() : intrusive_ptr<stream>();
     result.pending = order_export(array, producer, waiter.get(), stop);
   });
+  if (tensor) check_tensor(*tensor);  // a signal handler may have freed it during the wait
   return result;
 }
 

@@ -15,21 +15,29 @@ bool is_operand(state& module, PyObject* object) {
       [&](word name) { return static_cast<bool>(optional_attribute(object, module[name])); });
 }
 
-std::optional<stream_handle> operand_reader::begin_use(memory_object& kept) {
+void operand_reader::add_tensor(role side, held_export& tensor, const view& array, bool held) {
+  call_tensors& all = tensors();
+  all.add(side, tensor, array);
+  if (!held) return;
+  if (!borrowing_ && !tensor.watch.start) refuse_unknown_layout();
+  if (on_gpu(array.kind))
+    all.uses.add(tensor, array.ordinal, {&choice_, &foreign_.get().heard}, !borrowing_);
+}
+
+std::optional<stream_handle> operand_reader::begin_use(role side, memory_object& kept) {
   const consumer user{&choice_, &foreign_.get().heard};
   kept.locate_gpu();
   ran_python_ = ran_foreign_code_ = true;
   const auto producer = kept.ask_producer(user);
   kept.holder();
-  if (kept.tensor && !kept.unheld && on_gpu(kept.array.kind))
-    tensors().add(*kept.tensor, kept.array.ordinal, user, !borrowing_);
+  if (kept.tensor) add_tensor(side, *kept.tensor, kept.array, !kept.unheld);
   return producer;
 }
 
 operand operand_reader::read_foreign(role side, PyObject* object) {
   if (can_borrow(object)) return {&borrow_bytes(side, object)};
   if (const auto ours = as_memory(module_, object)) {
-    const auto producer = begin_use(*ours);
+    const auto producer = begin_use(side, *ours);
     return {&ours->array, intrusive_ptr<ref_counted>::retain(ours->keep_for_work()), producer};
   }
   ran_python_ = true;
@@ -39,15 +47,15 @@ operand operand_reader::read_foreign(role side, PyObject* object) {
   imported got{array, user};
   import_foreign(module_, object, got);
   ran_foreign_code_ = ran_foreign_code_ || got.ran_its_code;
-  if (got.keep->is_watched_tensor() && on_gpu(array.kind))
-    tensors().add(*got.keep, array.ordinal, user, !borrowing_);
+  if (got.keep->is_watched_tensor()) add_tensor(side, *got.keep, array, true);
   return {&array, std::move(got.keep), got.producer};
 }
 
 const view& operand_reader::add_foreign(request& work, role side, PyObject* object) {
   operand found = read_foreign(side, object);
-  // If nothing else refers to the hold, move it into the request. That saves two atomic operations.
-  const bool alone = found.keep && found.keep->use_count() == 1 && found.array->nbytes != 0;
+  // Moving a new hold into the request saves two atomic operations. One of our own objects' is
+  // added as usual, so that the request can see that its neighbours share it.
+  const bool alone = found.array == &described(side) && found.keep && found.array->nbytes != 0;
   intrusive_ptr<ref_counted> moved = alone ? std::move(found.keep) : intrusive_ptr<ref_counted>();
   found.add_to(work, side);
   if (alone) work.regions(side).back().keep = std::move(moved);

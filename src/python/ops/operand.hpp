@@ -6,7 +6,7 @@
 #include "core/ops/operations.hpp"
 #include "core/plan/checks.hpp"
 #include "python/objects/memory_object.hpp"
-#include "python/ops/tensor_uses.hpp"
+#include "python/ops/call_tensors.hpp"
 #include "python/protocols/importer.hpp"
 
 namespace devbuf::python {
@@ -42,8 +42,8 @@ class operand_reader {
   }
 
   // What each use of a kept Buffer or Array needs unless it is plain: this checks its tensor, notes
-  // that for PyTorch's allocator, and gives its producer's stream.
-  std::optional<stream_handle> begin_use(memory_object& kept);
+  // the use of that, and gives its producer's stream.
+  std::optional<stream_handle> begin_use(role side, memory_object& kept);
 
   // Call this if the request will outlive the call, so that even short bytes objects are held.
   void hold_everything() noexcept { borrowing_ = false; }
@@ -52,11 +52,18 @@ class operand_reader {
   bool ran_python() const noexcept { return ran_python_; }
 
   // An operand's own code may have freed a tensor that was read before it.
-  void check_unchanged(const request& work) const {
-    if (ran_foreign_code_) check_unmoved(work);
+  [[gnu::always_inline]] void check_tensors() {
+    if (has_tensors()) [[unlikely]]
+      tensors().check_unmoved();
   }
-  void check_unchanged(const operand& earlier) const {
-    if (ran_foreign_code_) check_unmoved(earlier.keep.get());
+  void check_unchanged(const request& /*work*/) {
+    if (ran_foreign_code_) check_tensors();
+  }
+
+  // Tells autograd of the destinations. run() does so itself.
+  [[gnu::always_inline]] void raise_versions() {
+    if (has_tensors()) [[unlikely]]
+      tensors().raise_versions();
   }
 
   // Runs Python's signal handlers, so that Ctrl-C ends the reading of a long list.
@@ -65,34 +72,29 @@ class operand_reader {
     check(park_on_exit(PyErr_CheckSignals));
   }
 
-  // Calls `queue(cancel token)` without the GIL, and protects the work that it leaves on tensors.
+  // Calls `queue(cancel token)` without the GIL.
   template <class Queue>
   [[gnu::always_inline]] void run(const Queue& queue) {
-    try {
-      without_gil(queue);
-    } catch (...) {
-      if (has_tensors()) tensors().tell_after_failure(module_, choice_);
-      throw;
-    }
-    if (has_tensors() && choice_.given()) [[unlikely]]
-      tensors().tell_after_call(module_, choice_);
+    if (has_tensors()) [[unlikely]]
+      return tensors().run(queue);
+    without_gil(queue);
   }
   [[gnu::always_inline]] void perform_request(request& work) {
     run([&](cancel_token& stop) { perform(work, choice_, stop); });
   }
 
-  tensor_uses& tensors() noexcept { return foreign_.get().tensors; }
+  call_tensors& tensors() noexcept { return foreign_.get().tensors.get(&module_, &choice_); }
 
  private:
   // What only other libraries' operands need.
   struct foreign_state {
     foreign_state() noexcept {}  // NOLINT(modernize-use-equals-default): that would clear it all
     view described[2];
-    tensor_uses tensors;
+    lazy<call_tensors> tensors;
     current_stream heard;
   };
 
-  bool has_tensors() noexcept { return foreign_ && !tensors().empty(); }
+  bool has_tensors() noexcept { return foreign_ && foreign_.get().tensors; }
   view& described(role side) noexcept {
     return foreign_.get().described[static_cast<std::size_t>(side)];
   }
@@ -110,6 +112,7 @@ class operand_reader {
     return array;
   }
 
+  void add_tensor(role side, held_export& tensor, const view& array, bool held);
   operand read_foreign(role side, PyObject* object);
   const view& add_foreign(request& work, role side, PyObject* object);
 

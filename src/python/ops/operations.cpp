@@ -25,8 +25,8 @@ void fill(state& module, PyObject* dst, PyObject* value, PyObject* stream_argume
   pattern bytes;
   read_fill_value(module, value, to, bytes);
   check_still_open(module, dst);
-  reader.check_unchanged(target);
-  if (try_fill_inline(to, bytes, choice)) return;
+  reader.check_tensors();
+  if (try_fill_inline(to, bytes, choice)) return reader.raise_versions();
   reader.run([&](cancel_token& stop) { perform_fill(target, bytes, choice, stop); });
 }
 
@@ -41,7 +41,7 @@ void copy(state& module, PyObject* dst, PyObject* src, PyObject* cast_argument,
   const view& from = *source.array;
   const view& to = *target.array;
   check_still_open(module, src);
-  reader.check_unchanged(source);
+  reader.check_tensors();
   check_destination(to);
   if (!casting) [[likely]] {
     check_pair(to, from);
@@ -49,7 +49,7 @@ void copy(state& module, PyObject* dst, PyObject* src, PyObject* cast_argument,
     return reader.run(
         [&](cancel_token& stop) { perform_cast(target, source, cast, choice, stop); });
   }
-  if (try_copy_inline(to, from, choice)) return;
+  if (try_copy_inline(to, from, choice)) return reader.raise_versions();
   reader.run([&](cancel_token& stop) { perform_copy(target, source, choice, stop); });
 }
 

@@ -8,9 +8,8 @@ namespace devbuf::python {
 namespace {
 
 bool is_own_stream(const held_export& tensor, int ordinal, consumer user) {
-  if (!tensor.exchange) return false;
   const stream_choice& choice = *user.on;
-  const stream_handle theirs = current_stream_of(*tensor.exchange, ordinal, user);
+  const stream_handle theirs = current_stream_of(tensor.exchange, ordinal, user);
   const stream_handle ours =
       choice.handle || !choice.known ? choice.handle.value_or(0) : choice.known->backend().handle();
   if (std::max(ours, legacy_handle) != std::max(theirs, legacy_handle)) return false;
@@ -76,6 +75,9 @@ void tensor_uses::tell(state& module, std::span<const stream_handle> handles, in
   for (const stream_handle handle : handles) {
     const ref named = torch_stream_for(module, handle, ordinal);
     for (const intrusive_ptr<held_export>& each : tensors_) {
+      // A storage that cannot be resized lives as long as our hold. It may be over memory that the
+      // allocator does not know, as from from_dlpack, and the cudaMallocAsync one would then raise.
+      if (call_method(each->extra.get(), module[word::resizable]).get() != Py_True) continue;
       call_method(tensor_over_storage(module, *each), module[word::record_stream], named.get());
     }
   }
@@ -97,6 +99,17 @@ void tensor_uses::tell_after_call(state& module, const stream_choice& choice) {
     return on->lasting_streams(!over, on->has_jobs());
   });
   tell(module, handles, ordinal);
+}
+
+void tensor_uses::tell_during_call(state& module, const stream_choice& choice) {
+  int ordinal = cpu_ordinal;
+  const auto handles = without_gil([&](cancel_token&) {
+    const intrusive_ptr<stream> on = choice.resolve(ordinal_);
+    ordinal = on->home.ordinal;
+    return on->lasting_streams(true, false);
+  });
+  // The streams stay the same, and the call ends as soon as it finds that a block was freed.
+  if (!std::exchange(told_during_call_, true)) tell(module, handles, ordinal);
 }
 
 void tensor_uses::tell_after_failure(state& module, const stream_choice& choice) noexcept {

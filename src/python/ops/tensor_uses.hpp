@@ -18,8 +18,7 @@ class tensor_uses {
  public:
   // `even_on_own_stream` is for calls that may become jobs, which run on another stream.
   void add(held_export& tensor, int ordinal, consumer user, bool even_on_own_stream) {
-    if (ordinal != own_stream_gpu_ || !tensor.exchange)
-      consider(tensor, ordinal, user, even_on_own_stream);
+    if (ordinal != own_stream_gpu_) consider(tensor, ordinal, user, even_on_own_stream);
   }
 
   bool empty() const noexcept { return tensors_.empty(); }
@@ -32,6 +31,9 @@ class tensor_uses {
   void tell_after_call(state& module, const stream_choice& choice);
   void tell_after_failure(state& module, const stream_choice& choice) noexcept;
 
+  // The same for the work that a call has queued so far.
+  void tell_during_call(state& module, const stream_choice& choice);
+
  private:
   void consider(held_export& tensor, int ordinal, consumer user, bool even_on_own_stream);
   void tell(state& module, std::span<const stream_handle> handles, int ordinal);
@@ -40,6 +42,7 @@ class tensor_uses {
   int ordinal_ = cpu_ordinal;         // of the first
   int own_stream_gpu_ = cpu_ordinal;  // a GPU whose tensors were found to need nothing
   bool elsewhere_ = false;
+  bool told_during_call_ = false;
 };
 
 }  // namespace devbuf::python

@@ -135,9 +135,10 @@ ref request_capsule(state& module, const ref& method, const std::optional<stream
   return steal_from(invoke);
 }
 
-// PyTorch will not export a tensor that needs gradients.
-ref exportable_form(state& module, PyObject* object, bool torch) {
-  return torch ? call(attribute(object, module[word::detach]).get()) : ref::borrow(object);
+[[gnu::noinline]] stream_handle current_torch_stream(int ordinal) {
+  const ref cuda = steal_from([] { return PyImport_ImportModule("torch.cuda"); });
+  const ref current = call_method(cuda.get(), "current_stream", to_python(ordinal).get());
+  return check_handle(to_address(attribute(current.get(), "cuda_stream").get(), "a stream handle"));
 }
 
 bool reports_streams(state& module, PyObject* object) {
@@ -162,14 +163,16 @@ const exchange_api* find_exchange_api(const ref& capsule) noexcept {
   return usable ? api : nullptr;
 }
 
-stream_handle current_stream_of(const exchange_api& api, int ordinal, consumer user) {
-  if (user.heard && user.heard->api == &api && user.heard->ordinal == ordinal) {
+stream_handle current_stream_of(const exchange_api* api, int ordinal, consumer user) {
+  if (user.heard && user.heard->api == api && user.heard->ordinal == ordinal) {
     return user.heard->handle;
   }
   void* raw = nullptr;
-  check(park_on_exit([&] { return api.current_stream(device_type::cuda, ordinal, &raw); }));
-  if (user.heard) *user.heard = {&api, ordinal, address_of(raw)};
-  return address_of(raw);
+  if (api)
+    check(park_on_exit([&] { return api->current_stream(device_type::cuda, ordinal, &raw); }));
+  const stream_handle handle = api ? address_of(raw) : current_torch_stream(ordinal);
+  if (user.heard) *user.heard = {api, ordinal, handle};
+  return handle;
 }
 
 void import_by_exchange_api(PyObject* object, const type_hints& hints, imported& out) {
@@ -191,8 +194,8 @@ void import_by_exchange_api(PyObject* object, const type_hints& hints, imported&
     described = held->described;
   }
   if (!has_streams(described.device_type)) return;
-  out.query = {.by = producer_query::way::exchange_api, .exchange = &api};
-  if (out.user.on) out.producer = current_stream_of(api, described.device_id, out.user);
+  out.query = {.by = producer_query::way::current_stream, .exchange = &api};
+  if (out.user.on) out.producer = current_stream_of(&api, described.device_id, out.user);
 }
 
 void import_capsule(PyObject* capsule, imported& out) {
@@ -208,28 +211,23 @@ void import_capsule(PyObject* capsule, imported& out) {
 }
 
 bool import_by_dlpack(state& module, PyObject* object, const type_hints& hints, imported& out) {
-  const ref source = exportable_form(module, object, hints.torch);
-  const ref method = optional_attribute(source.get(), module[word::dunder_dlpack]);
+  const ref method = optional_attribute(object, module[word::dunder_dlpack]);
   if (!method) return false;
-  const bool streams = reports_streams(module, source.get());
+  const bool streams = reports_streams(module, object);
   std::optional<stream_handle> order = streams ? stream_to_order(out.user) : std::nullopt;
   if (hints.jax && !order) order = legacy_handle;  // JAX would take -1 for a stream handle
   import_capsule(request_capsule(module, method, streams ? &order : nullptr).get(), out);
   out.array.readonly = out.array.readonly || hints.jax;
   if (out.array.kind == memory_kind::unknown_host) return true;
-  out.query = {.by = producer_query::way::dlpack, .torch = hints.torch};
+  out.query = {.by = producer_query::way::dlpack};
   // A producer that is given no stream orders the legacy one.
   if (out.user.on) out.producer = streams ? order : legacy_handle;
   return true;
 }
 
-std::optional<stream_handle> order_by_dlpack(state& module, PyObject* object, bool torch,
-                                             consumer user) {
+std::optional<stream_handle> order_by_dlpack(state& module, PyObject* object, consumer user) {
   const std::optional<stream_handle> order = stream_to_order(user);
-  if (order) {
-    const ref source = exportable_form(module, object, torch);
-    request_capsule(module, attribute(source.get(), module[word::dunder_dlpack]), &order);
-  }
+  if (order) request_capsule(module, attribute(object, module[word::dunder_dlpack]), &order);
   return order;
 }
 

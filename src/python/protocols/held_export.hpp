@@ -1,31 +1,13 @@
 // What keeps another library's memory alive: its export, and not only its object.
 #pragma once
 
-#include "core/base/address.hpp"
 #include "core/base/intrusive_list.hpp"
 #include "python/binding/python_releases.hpp"
 #include "python/binding/ref.hpp"
 #include "python/protocols/dlpack_abi.hpp"
+#include "python/protocols/torch_layouts.hpp"
 
 namespace devbuf::python {
-
-// The part of a PyTorch storage that an import relies on, and where the storage records its bytes.
-struct storage_watch {
-  extent needed;  // from the storage's start to the end of the tensor; empty if nothing is watched
-  // Null if this PyTorch's fields could not be found. The storage must then be asked, with the GIL.
-  const std::uintptr_t* start = nullptr;
-  const std::uintptr_t* size = nullptr;
-
-  bool holds(extent storage) const noexcept {
-    return storage.low == needed.low && storage.contains(needed);
-  }
-
-  // PyTorch may be changing the fields on another thread.
-  extent storage_now() const noexcept {
-    const address low = __atomic_load_n(start, __ATOMIC_RELAXED);
-    return {low, low + __atomic_load_n(size, __ATOMIC_RELAXED)};
-  }
-};
 
 // The Python references behind one imported array. Any thread may retain and release it, but its
 // fields need the GIL. So after the last release dropping them is deferred.
@@ -40,6 +22,12 @@ class held_export final : public ref_counted,
   int traverse(visitproc visit, void* arg) const;
 
   bool is_watched_tensor() const noexcept { return watch.needed.high != 0; }
+  // Autograd compares versions to find that a tensor which it saved has been written since. This
+  // needs the GIL only if `layout` lacks the version's field.
+  void raise_version() const {
+    if (layout.version_index != 0) return layout.raise_version(object.get());
+    if (layout.has_version) increment_version(object.get());
+  }
   memory_state state_of_memory() const noexcept override;
 
   ref object;
@@ -47,8 +35,9 @@ class held_export final : public ref_counted,
   dlpack::versioned_tensor* versioned = nullptr;
   dlpack::legacy_tensor* legacy = nullptr;
 
-  // Only for a PyTorch tensor. `watch` never changes once it is set, so any thread may read it.
+  // Only for a PyTorch tensor. The first two never change once set, so any thread may read them.
   storage_watch watch;
+  tensor_layout layout;
   const dlpack::exchange_api* exchange = nullptr;  // tells its current stream; may be null
   // A plain tensor over the storage, made if `object` will not do for record_stream. The guard of
   // `object` covers it.

@@ -11,7 +11,6 @@ namespace devbuf::python {
 struct import_caches {
   type_cache types;
   ndarray_reader ndarrays;
-  negation_flag negation;
   storage_layout storages;
   ref torch_streams;  // a dict of PyTorch's stream objects for our lasting streams, by handle
 };

@@ -10,7 +10,7 @@
 
 namespace devbuf::python {
 
-// The last answer to an exchange table's current_stream(). A batch asks only once, since the
+// The last answer of current_stream_of(). A batch asks only once, since the
 // question is a sixth of the cost of reading a tensor.
 struct current_stream {
   const dlpack::exchange_api* api = nullptr;
@@ -28,10 +28,9 @@ struct consumer {
 // How to ask which stream an array's producer is using. An Array keeps this and asks at each use,
 // since the answer can change.
 struct producer_query {
-  enum class way : std::uint8_t { none, exchange_api, cuda_interface, dlpack, torch };
+  enum class way : std::uint8_t { none, current_stream, cuda_interface, dlpack };
   way by = way::none;
-  bool torch = false;
-  const dlpack::exchange_api* exchange = nullptr;
+  const dlpack::exchange_api* exchange = nullptr;  // for current_stream_of()
 };
 
 // One import: `array` is the caller's to be filled in, `user` is given, and the rest are results.

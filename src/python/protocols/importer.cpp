@@ -53,6 +53,10 @@ class importer {
     hints_ = caches_of(module_).types.refresh(module_, object_);
     if (hints_.exchange && hints_.exchange != tried.exchange && attempt(&importer::by_exchange_api))
       return;
+    refuse();
+  }
+
+  [[noreturn]] void refuse() {
     if (unusable_) std::rethrow_exception(unusable_);
     if (first_refusal_) {
       first_refusal_.restore();
@@ -86,6 +90,11 @@ class importer {
     return true;
   }
 
+  bool by_attributes() {
+    import_by_attributes(module_, object_, out_);
+    return true;
+  }
+
   bool by_cuda_interface() {
     ref interface = optional_attribute(object_, module_[word::dunder_cuda_array_interface]);
     if (!interface) return false;
@@ -99,13 +108,6 @@ class importer {
 
   bool by_unordered_interface() {
     import_cuda_interface(module_, object_, std::exchange(unordered_, {}), out_);
-    if (!hints_.torch) return true;
-    // PyTorch's __dlpack__ refuses a tensor on a GPU that is not current, but we can ask PyTorch.
-    const ref index = attribute(attribute(object_, module_[word::device]).get(), "index");
-    out_.array.kind = memory_kind::device;
-    out_.array.ordinal = static_cast<std::int16_t>(to_size(index.get(), "the tensor's device"));
-    out_.query = {.by = producer_query::way::torch};
-    if (out_.user.on) out_.producer = current_torch_stream(out_.array.ordinal);
     return true;
   }
 
@@ -131,11 +133,12 @@ class importer {
     return static_cast<bool>(interface);
   }
 
-  // Every protocol declines a tensor that has no plain bytes, but none says what to do about it.
+  // PyTorch declines a tensor that has no plain bytes, but does not say what to do about it.
   void import_tensor() {
-    const plain_tensor_scope plain(hints_.custom_tensor);
+    const torch_scope plain = as_plain_tensor(hints_);
     try {
-      if (!try_hinted()) try_the_rest();
+      if (!attempt(hints_.exchange ? &importer::by_exchange_api : &importer::by_attributes))
+        refuse();
     } catch (const python_error&) {
       if (!PyErr_ExceptionMatches(PyExc_Exception)) throw;
       saved_exception refusal = saved_exception::fetch();
@@ -146,8 +149,7 @@ class importer {
       explain_tensor(module_, object_);
       throw;
     }
-    adopt_tensor(module_, caches_of(module_).storages, caches_of(module_).negation, object_, hints_,
-                 out_);
+    adopt_tensor(module_, caches_of(module_).storages, object_, hints_, out_);
   }
 
   state& module_;
@@ -175,7 +177,7 @@ class importer {
     out.clear();
     return false;
   }
-  adopt_tensor(module, caches_of(module).storages, caches_of(module).negation, tensor, hints, out);
+  adopt_tensor(module, caches_of(module).storages, tensor, hints, out);
   return true;
 }
 

@@ -1,46 +1,11 @@
 #include "python/protocols/tensors.hpp"
 
-#include <algorithm>
-#include <bit>
-#include <span>
-
 #include "core/plan/checks.hpp"
 #include "python/binding/arguments.hpp"
+#include "python/protocols/dlpack_import.hpp"
 
 namespace devbuf::python {
 namespace {
-
-// Clears the exception that is set, unless it is one that must reach the user, such as Ctrl-C.
-void ignore_refusal() {
-  if (!PyErr_ExceptionMatches(PyExc_Exception) || PyErr_ExceptionMatches(PyExc_MemoryError))
-    throw python_error{};
-  PyErr_Clear();
-}
-
-// Empty for the storage of a wrapper subclass, which raises when it is asked for its address.
-[[gnu::noinline]] extent ask_storage(PyObject* storage) {
-  try {
-    const address start = to_address(call_method(storage, "data_ptr").get(), "a storage's address");
-    return {start, start + to_size(call_method(storage, "nbytes").get(), "a storage's size")};
-  } catch (const python_error&) {
-    ignore_refusal();
-    return {};
-  }
-}
-
-const std::uintptr_t* words_at(address at) noexcept {
-  return reinterpret_cast<const std::uintptr_t*>(at);
-}
-
-// Of a storage or a tensor.
-address implementation_of(PyObject* object) {
-  return to_address(attribute(object, "_cdata").get(), "_cdata");
-}
-
-std::optional<std::size_t> find_word(std::span<const std::uintptr_t> words, std::uintptr_t value) {
-  const auto found = std::ranges::find(words, value);
-  return found == words.end() ? std::nullopt : std::optional<std::size_t>(found - words.begin());
-}
 
 ref call_quickly(state& module, PyObject* tensor, word name, PyCFunction direct) {
   return steal_from([&] {
@@ -60,126 +25,42 @@ bool watch_storage(state& module, storage_layout& layout, PyObject* tensor, cons
   if (storage.low == 0 || !storage.contains(bytes)) return false;
   held.watch.needed = {storage.low, bytes.high};
   held.exchange = hints.exchange;
+  held.layout = hints.layout;
   return true;
 }
 
 }  // namespace
 
-// Makes a storage of our own, looks for its address and size among its fields, and then checks that
-// those fields follow it through a resize and a free.
-[[gnu::noinline]] void storage_layout::learn(PyObject* storage) {
-  constexpr std::size_t first_size = 12345;
-  constexpr std::size_t native_words = 10;  // every release's object is at least this long
-  const ref type = ref::borrow(reinterpret_cast<PyObject*>(Py_TYPE(storage)));
-  std::optional<std::size_t> pointer;
-  std::optional<std::size_t> start;
-  std::optional<std::size_t> size;
-  try {
-    const ref keywords = steal(PyDict_New());
-    set_item(keywords, "device", "cpu");
-    const ref arguments = tuple_of(first_size);
-    const ref probe =
-        steal_from([&] { return PyObject_Call(type.get(), arguments.get(), keywords.get()); });
-    const std::span fields(words_at(implementation_of(probe.get())), native_words);
-    const std::size_t python_size = to_size(attribute(type.get(), "__basicsize__").get(), "a size");
-    pointer = find_word({words_at(address_of(probe.get())), python_size / sizeof(std::uintptr_t)},
-                        address_of(fields.data()));
-    start = find_word(fields, ask_storage(probe.get()).low);
-    size = find_word(fields, first_size);
-    for (const std::size_t next : {2 * first_size, std::size_t{0}}) {
-      call_method(probe.get(), "resize_", to_python(next).get());
-      if (!start || !size || fields[*start] != ask_storage(probe.get()).low ||
-          fields[*size] != next)
-        start.reset();
-    }
-  } catch (const python_error&) {
-    ignore_refusal();
-    start.reset();
+void import_by_attributes(state& module, PyObject* tensor, imported& out) {
+  view& array = out.array;
+  const ref device = attribute(tensor, module[word::device]);
+  if (const std::string place = str_of(attribute(device.get(), module[word::type]).get());
+      place == "cuda") {
+    const ref index = attribute(device.get(), "index");
+    array.kind = memory_kind::device;
+    array.ordinal = static_cast<std::int16_t>(to_size(index.get(), "the tensor's device"));
+  } else if (place != "cpu") {
+    fail(failure::buffer, "the tensor is on '", place, "', which is neither CPU nor CUDA memory");
   }
-  // Only now, since the calls above may have let another thread in.
-  pointer_word_ = pointer;
-  start_word_ = start;
-  size_word_ = size.value_or(0);
-  type_ = type;
+  const std::string name = str_of(attribute(tensor, module[word::dtype]).get());
+  const named_dtype* const known = find_named(std::string_view(name).substr(name.find('.') + 1));
+  if (!known) fail(failure::buffer, "devbuf does not know ", name, "; view the tensor as uint8");
+  array.type = known->type;
+  array.data = to_address(call_method(tensor, "data_ptr").get(), "the tensor's address");
+  read_dimensions(attribute(tensor, module[word::shape]).get(), "shape", array.shape);
+  read_dimensions(call_method(tensor, "stride").get(), "strides", array.strides);
+  // Only the stride of an axis that is never stepped along can be large enough to wrap round.
+  for (std::ptrdiff_t& stride : array.strides)
+    stride = static_cast<std::ptrdiff_t>(static_cast<std::size_t>(stride) * array.type.itemsize);
+  array.measure();
+  out.keep = held_export::make(tensor);
+  if (array.kind != memory_kind::device) return;
+  out.query = {.by = producer_query::way::current_stream};
+  if (out.user.on) out.producer = current_stream_of(nullptr, array.ordinal, out.user);
 }
 
-extent storage_layout::read(PyObject* storage, storage_watch& watch) {
-  const auto known = [&] { return reinterpret_cast<PyObject*>(Py_TYPE(storage)) == type_.get(); };
-  if (!known()) [[unlikely]]
-    learn(storage);
-  if (!known() || !start_word_) return ask_storage(storage);
-  const std::size_t start = *start_word_;
-  const std::size_t size = size_word_;
-  const std::uintptr_t* const fields = words_at(
-      pointer_word_ ? words_at(address_of(storage))[*pointer_word_] : implementation_of(storage));
-  watch.start = fields + start;
-  watch.size = fields + size;
-  return watch.storage_now();
-}
-
-// Makes a tensor of our own, and looks for the one bit that follows its flag on and off. The search
-// goes upwards and stops there, so that it stays inside the object.
-[[gnu::noinline]] void negation_flag::learn() {
-  constexpr std::size_t most_words = 32;
-  tried_ = true;
-  try {
-    const ref torch = loaded_module("torch");
-    if (!torch) return;
-    const ref native = attribute(torch.get(), "_C");
-    const ref type = attribute(torch.get(), "Tensor");
-    const ref probe = call(type.get());
-    const std::uintptr_t* const fields = words_at(implementation_of(probe.get()));
-    const std::size_t size = to_size(attribute(type.get(), "__basicsize__").get(), "a size");
-    const auto pointer = find_word(
-        {words_at(address_of(probe.get())), size / sizeof(std::uintptr_t)}, address_of(fields));
-    const auto word_with = [&](PyObject* flag, std::size_t i) {
-      call_method(native.get(), "_set_neg", probe.get(), flag);
-      return __atomic_load_n(fields + i, __ATOMIC_RELAXED);
-    };
-    for (std::size_t i = 0; pointer && i < most_words; ++i) {
-      const std::uintptr_t off = word_with(Py_False, i);
-      const std::uintptr_t bit = word_with(Py_True, i) ^ off;
-      if (bit == 0) continue;
-      if (!std::has_single_bit(bit) || (off & bit) != 0 || word_with(Py_False, i) != off) return;
-      pointer_word_ = *pointer;
-      word_ = i;
-      bit_ = bit;
-      return;
-    }
-  } catch (const python_error&) {
-    ignore_refusal();
-  }
-}
-
-std::optional<bool> negation_flag::read(PyObject* tensor) {
-  if (!tried_) [[unlikely]]
-    learn();
-  if (bit_ == 0) return {};
-  return (words_at(words_at(address_of(tensor))[pointer_word_])[word_] & bit_) != 0;
-}
-
-void plain_tensor_scope::enter() {
-  const ref native = loaded_module("torch._C");
-  const ref type =
-      native ? optional_attribute(native.get(), "DisableTorchFunctionSubclass") : ref();
-  if (!type) return;
-  ref manager = call(type.get());
-  call_method(manager.get(), "__enter__");
-  manager_ = std::move(manager);
-}
-
-void plain_tensor_scope::leave() noexcept {
-  saved_exception current = saved_exception::fetch();
-  try {
-    call_method(manager_.get(), "__exit__", Py_None, Py_None, Py_None);
-  } catch (const python_error&) {
-    PyErr_WriteUnraisable(manager_.get());
-  }
-  current.restore();
-}
-
-void adopt_tensor(state& module, storage_layout& layout, negation_flag& negation, PyObject* tensor,
-                  const type_hints& hints, imported& out) {
+void adopt_tensor(state& module, storage_layout& layout, PyObject* tensor, const type_hints& hints,
+                  imported& out) {
   if (!out.keep->object) out.keep->object = ref::borrow(tensor);
   if (!watch_storage(module, layout, tensor, hints, out.array.span(), *out.keep)) {
     explain_tensor(module, tensor);
@@ -195,9 +76,9 @@ void adopt_tensor(state& module, storage_layout& layout, negation_flag& negation
     fail(failure::buffer,
          "the tensor is lazily conjugated, so its bytes are not its values; call resolve_conj()");
   }
-  const auto negated =
-      hints.is_neg && hints.is_plain_tensor() ? negation.read(tensor) : std::nullopt;
-  if (negated ? *negated : flagged(word::is_neg, hints.is_neg)) {
+  // is_neg() releases the GIL, and so would take a quarter of the time of reading a tensor.
+  if (hints.is_neg && hints.layout.negation_word != 0 ? hints.layout.is_negated(tensor)
+                                                      : flagged(word::is_neg, hints.is_neg)) {
     fail(failure::buffer,
          "the tensor is lazily negated, so its bytes are not its values; call resolve_neg()");
   }
@@ -206,7 +87,7 @@ void adopt_tensor(state& module, storage_layout& layout, negation_flag& negation
 
 void adopt_owner(state& module, storage_layout& layout, const type_hints& hints, extent bytes,
                  held_export& held) {
-  const plain_tensor_scope plain(hints.custom_tensor);
+  const torch_scope plain = as_plain_tensor(hints);
   try {
     watch_storage(module, layout, held.object.get(), hints, bytes, held);
   } catch (const python_error&) {
@@ -256,10 +137,10 @@ void check_tensor(const held_export& held) {
     refuse_moved();
 }
 
-stream_handle current_torch_stream(int ordinal) {
-  const ref cuda = steal_from([] { return PyImport_ImportModule("torch.cuda"); });
-  const ref current = call_method(cuda.get(), "current_stream", to_python(ordinal).get());
-  return check_handle(to_address(attribute(current.get(), "cuda_stream").get(), "a stream handle"));
+void refuse_unknown_layout() {
+  fail(failure::value,
+       "devbuf cannot watch a tensor from this release of PyTorch without the GIL; update devbuf, "
+       "or pass Array(tensor, hold=False) and do not free or resize the tensor meanwhile");
 }
 
 }  // namespace devbuf::python

@@ -58,6 +58,7 @@ type_hints inspect(state& module, PyObject* object) {
                        is_instance(object, "cuda.core.experimental", "Buffer");
   if (hints.torch) {
     hints.custom_tensor = is_custom_tensor(type, hints.exchange, module);
+    hints.layout = tensor_layout::of(object);
     hints.is_neg = c_function_of(object, module[word::is_neg]);
     hints.untyped_storage = c_function_of(object, module[word::untyped_storage]);
   }

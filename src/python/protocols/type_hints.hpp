@@ -3,6 +3,7 @@
 
 #include "python/binding/abi.hpp"
 #include "python/protocols/dlpack_abi.hpp"
+#include "python/protocols/torch_layouts.hpp"
 
 namespace devbuf::python {
 
@@ -14,6 +15,7 @@ struct type_hints {
   // up.
   PyCFunction is_neg = nullptr;
   PyCFunction untyped_storage = nullptr;
+  tensor_layout layout;
   bool cuda_interface = false;
   bool buffer = false;
   bool dlpack = false;

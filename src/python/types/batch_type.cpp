@@ -16,6 +16,7 @@ struct batch_object : instance {
   intrusive_ptr<prepared_batch> prepared;  // null once it is closed
   // A list of Arrays over the operands that each run must check, or ask for their producers.
   ref watched;
+  Py_ssize_t sources = 0;  // how many of those are sources, which come first
 
   prepared_batch& open() const {
     if (!prepared) fail(failure::value, "the Batch is closed");
@@ -29,7 +30,7 @@ class keeping_reader {
   explicit keeping_reader(state& module) : module_(module) {}
 
   // The result lives as long as this reader. The caller guards the object while it uses that.
-  memory_object& keep(PyObject* object) {
+  memory_object& keep(role side, PyObject* object) {
     if (const auto ours = as_memory(module_, object); ours && ours->is_plain()) {
       kept_.push_back(ref::borrow(object));
       return *ours;
@@ -39,13 +40,16 @@ class keeping_reader {
         &as<array_object>(kept_.emplace_back(make_array(module_, object, true)).get());
     ours->locate_gpu();
     ours->holder();
-    if (!ours->is_plain()) check(PyList_Append(watched.get(), ours->object()));
+    if (!ours->is_plain())
+      check(PyList_Append((side == role::source ? sources : destinations).get(), ours->object()));
     return *ours;
   }
 
   void check_unchanged(const request& work) const { check_unmoved(work); }
 
-  const ref watched = steal(PyList_New(0));
+  // Those that are not plain.
+  const ref sources = steal(PyList_New(0));
+  const ref destinations = steal(PyList_New(0));
 
  private:
   state& module_;
@@ -63,7 +67,7 @@ struct kept_list {
     try {
       check(park_on_exit(PyErr_CheckSignals));
       const object_guard guard(items[i]);
-      const memory_object& kept = reader.keep(items[i]);
+      const memory_object& kept = reader.keep(side, items[i]);
       if (side == role::destination) check_destination(kept.array);
       work.add(side, kept.array, kept.keep_for_work());
       return kept.array;
@@ -78,7 +82,7 @@ void add_fill(state& module, prepared_batch& batch, keeping_reader& reader, PyOb
   const ref both = is_sequence ? steal_from([&] { return PySequence_Tuple(pair); }) : ref();
   if (!both || Py_SIZE(both.get()) != 2) refuse_type("it", "a (dst, value) pair", pair);
   const object_guard guard(PyTuple_GetItem(both.get(), 0));
-  const memory_object& dst = reader.keep(PyTuple_GetItem(both.get(), 0));
+  const memory_object& dst = reader.keep(role::destination, PyTuple_GetItem(both.get(), 0));
   check_destination(dst.array);
   pattern value;
   read_fill_value(module, PyTuple_GetItem(both.get(), 1), dst.array, value);
@@ -112,7 +116,8 @@ ref new_batch(state& module, PyObject* dst_objects, PyObject* src_objects, PyObj
   fresh<batch_object> made(module);
   made->prepared = intrusive_ptr<prepared_batch>::make(std::move(copies));
   if (fills != Py_None) add_fills(module, *made->prepared, reader, fills);
-  made->watched = reader.watched;
+  made->watched = steal(PySequence_Concat(reader.sources.get(), reader.destinations.get()));
+  made->sources = Py_SIZE(reader.sources.get());
   without_gil([&](cancel_token& stop) { made->prepared->prepare(stop); });
   return made;
 }
@@ -126,7 +131,8 @@ void run_batch(batch_object& self, PyObject* stream_argument) {
   small_vector<batch_producer, 2> producers;
   for (Py_ssize_t i = 0; i < Py_SIZE(watched.get()); ++i) {
     auto& kept = as<array_object>(PyList_GetItem(watched.get(), i));
-    const std::optional<stream_handle> handle = reader.begin_use(kept);
+    const std::optional<stream_handle> handle =
+        reader.begin_use(i < self.sources ? role::source : role::destination, kept);
     if (!handle || kept.array.nbytes == 0) continue;
     const batch_producer found{*handle, kept.array.ordinal};
     if (std::ranges::find(producers, found) == producers.end()) producers.push_back(found);

@@ -140,6 +140,8 @@ ref pin_buffer(class_state owner_class, PyObject* object) {
   if (suspendable::covers(array.span()))
     fail(failure::value, "suspendable memory cannot be pinned");
   if (array.kind == memory_kind::pinned) return made;
+  // Other calls find a pin by its addresses, and must be able to see that its tensor has moved.
+  if (made->tensor && !made->tensor->watch.start && !made->unheld) refuse_unknown_layout();
   int ordinal = cpu_ordinal;
   intrusive_ptr<ref_counted> keep = made->keep;
   without_gil([&](cancel_token&) {
