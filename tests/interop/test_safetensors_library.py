@@ -28,7 +28,11 @@ def test_each_of_pytorchs_types_goes_both_ways(tmp_path, dtype):
 
     dst = torch.zeros(3, 16, dtype=torch.uint8).view(tensor.dtype)
     devbuf.safetensors.load_into({"a": dst}, theirs)
-    loaded = torch.from_dlpack(devbuf.safetensors.load(theirs, "cpu")["a"])
+    array = devbuf.safetensors.load(theirs, "cpu")["a"]
+    if torch.__version__ < "2.10" and dtype.startswith(("float8", "float4")):
+        loaded = torch.from_dlpack(array.obj).view(getattr(torch, array.dtype)).view(array.shape)
+    else:
+        loaded = torch.from_dlpack(array)
     assert (loaded.dtype, loaded.shape) == (tensor.dtype, tensor.shape)
     assert raw(dst) == raw(loaded) == data.tobytes()
 

@@ -164,6 +164,8 @@ struct pool_for : worker_pool {
   pool_for() noexcept : worker_pool(Which) {}
 };
 
+constinit thread_local task_group* innermost_group = nullptr;
+
 worker_pool& pool(crew which) noexcept {
   if (which == crew::files) return per_process<pool_for<crew::files>>();
   return per_process<pool_for<crew::copying>>();
@@ -176,7 +178,9 @@ void task_group::ask_for(std::size_t helpers) noexcept {
   if (helpers <= before) return;
   pool(crew_).hire(helpers - before);
   helpers_ = helpers;
-  if (before == 0) pool(crew_).add(*this);
+  if (before != 0) return;
+  outer_ = std::exchange(innermost_group, this);
+  pool(crew_).add(*this);
 }
 
 bool task_group::short_handed() const noexcept { return helpers_ == 0 || pool(crew_).overbooked(); }
@@ -187,6 +191,24 @@ task_group::~task_group() {
   pool(crew_).remove(*this);
   wait_until(never_cancel, [&] { return aboard_ == 0; });
   pool(crew_).dismiss(helpers_);
+  innermost_group = outer_;
+}
+
+const task_group* task_group::innermost() noexcept { return innermost_group; }
+
+void task_group::pause_within(const task_group* outer) noexcept {
+  for (task_group* each = innermost_group; each != outer; each = each->outer_) {
+    // Taking it off the list makes sure that a worker who is joining it has been counted.
+    pool(each->crew_).remove(*each);
+    each->released_before_pause_ = each->released_.exchange(0);
+    pool(each->crew_).add(*each);
+    wait_until(never_cancel, [&] { return each->aboard_ == 0; });
+  }
+}
+
+void task_group::resume_within(const task_group* outer) noexcept {
+  for (task_group* each = innermost_group; each != outer; each = each->outer_)
+    each->release(each->released_before_pause_);
 }
 
 bool task_group::wants_help() const noexcept { return aboard_ < helpers_ && claimed_ < released_; }

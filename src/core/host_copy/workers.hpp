@@ -53,11 +53,19 @@ class task_group : public list_node<task_group>, immovable {
   // Runs one available grain on this thread. False if there is none.
   bool help() noexcept;
 
+  // The calling thread's groups that have helpers nest. For those within `outer`, a pause waits for
+  // the running grains and starts no others. A paused group must be resumed or destroyed.
+  static const task_group* innermost() noexcept;
+  static void pause_within(const task_group* outer) noexcept;
+  static void resume_within(const task_group* outer) noexcept;
+
  private:
   friend class worker_pool;
   bool wants_help() const noexcept;
 
   const crew crew_;
+  task_group* outer_ = nullptr;
+  std::size_t released_before_pause_ = 0;
   const void* work_;
   void (*call_)(const void*, std::size_t);
   std::atomic<std::size_t> helpers_{0};

@@ -145,7 +145,7 @@ void refuse_moved() {
 bool check_unmoved(const ref_counted* keep) {
   const memory_state now = keep ? keep->state_of_memory() : memory_state::fixed;
   if (now == memory_state::moved) refuse_moved();
-  return now == memory_state::movable;
+  return now != memory_state::fixed;
 }
 
 bool check_unmoved(const request& work) {
@@ -154,6 +154,13 @@ bool check_unmoved(const request& work) {
     for (const region& part : *side) movable |= check_unmoved(part.keep.get());
   }
   return movable;
+}
+
+bool can_check_unmoved(const request& work) noexcept {
+  const auto unknown = [](const region& part) {
+    return part.keep && part.keep->state_of_memory() == memory_state::unknown;
+  };
+  return std::ranges::none_of(work.dsts, unknown) && std::ranges::none_of(work.srcs, unknown);
 }
 
 void check_contiguous(const view& array, const char* role) {

@@ -37,6 +37,8 @@ inline void check_destination(const view& dst) {
 [[noreturn]] void refuse_moved();
 bool check_unmoved(const ref_counted* keep);
 bool check_unmoved(const request& work);
+// False if they would miss a move, so that the request must not be left to a job.
+bool can_check_unmoved(const request& work) noexcept;
 
 void check_contiguous(const view& array, const char* role);
 // A view must lie within the memory that it was made from. `whose` names that in the error.

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <chrono>
 
+#include "core/plan/checks.hpp"
 #include "core/stream/platform.hpp"
 
 namespace devbuf {
@@ -26,7 +27,8 @@ void stream::submit(request& work, cancel_token& stop) {
   // Another library could overtake a job, so only a private stream leaves work to one.
   const bool needs_job = !jobs_.empty() || work.touches_file();
   const bool only_files = work.touches_file() && !work.reaches_gpu_memory;
-  if (work.touches_pageable() || only_files || (needs_job && is_external())) {
+  if (work.touches_pageable() || only_files ||
+      (needs_job && (is_external() || !can_check_unmoved(work)))) {
     const deferred_error::count known = error_.acknowledged();
     const queue_ticket mine(jobs_, stop);
     // Such a call is a wait on the stream.

@@ -78,7 +78,7 @@ std::size_t take_range(cursor_object& self, request& work, const series& given, 
 void tell_or_cancel(cursor_object& self, operand_reader& reader, stream& on, bool queued,
                     bool in_job, completion_queue_object& completion_queue, PyObject* key) {
   try {
-    reader.tensors().tell_allocator(*self.module, on, queued, in_job);
+    reader.tensors().uses.tell_allocator(*self.module, on, queued, in_job);
   } catch (...) {
     completion_queue.cancel(to_size(key, "key"));
     throw;
@@ -98,6 +98,7 @@ ref start(cursor_object& self, completion_queue_object& completion_queue, PyObje
   try {
     // The result is made first, so that nothing can fail once the transfer is running.
     ref result = tuple_of(taken, false);
+    if (taken != 0) reader.raise_versions();
     intrusive_ptr<stream> used;
     bool in_job = false;
     const bool over = completion_queue.begin(key, [&](completion_queue_object::wait& pending,
@@ -112,7 +113,7 @@ ref start(cursor_object& self, completion_queue_object& completion_queue, PyObje
       in_job = static_cast<bool>(pending.receipt.queued);
     });
     // A stream that the cursor made is never a tensor's own, whatever the choice says.
-    const bool elsewhere = !self.choice.given() || !reader.tensors().all_on_own_stream();
+    const bool elsewhere = !self.choice.given() || !reader.tensors().uses.all_on_own_stream();
     if (!over)
       tell_or_cancel(self, reader, *used, elsewhere && !in_job, in_job, completion_queue, key);
     PyTuple_SetItem(result.get(), 1, to_python(over).release());
