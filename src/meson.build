@@ -46,6 +46,7 @@ core = static_library(
     'core/stream/busy_streams.cpp',
     'core/stream/deferred_error.cpp',
     'core/stream/exportable.cpp',
+    'core/stream/failed_work.cpp',
     'core/stream/file_transfer.cpp',
     'core/stream/hold_queue.cpp',
     'core/stream/job.cpp',
@@ -215,6 +216,7 @@ native = python.extension_module(
 python.install_sources(
   'devbuf/__init__.py',
   'devbuf/__main__.py',
+  'devbuf/_children.py',
   'devbuf/_completions.py',
   'devbuf/_demo.py',
   'devbuf/_handover.py',

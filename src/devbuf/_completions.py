@@ -35,7 +35,7 @@ class Mailbox:
         self.loop = loop
         self.completion_queue = CompletionQueue()
         self.pending: dict[int, asyncio.Future[Any]] = {}
-        self.finished: deque[tuple[int, BaseException | None, bool, int]] = deque()
+        self.finished: deque[tuple[int, BaseException | None, bool, object]] = deque()
         # Given the object itself, the loop keeps the descriptor open until it stops watching.
         loop.add_reader(self.completion_queue, self.receive)
 
@@ -48,16 +48,17 @@ class Mailbox:
     def deliver(self) -> None:
         # A few for each turn of the loop, so that a burst of woken tasks does not hold up timers.
         for _ in range(min(len(self.finished), 1 + len(self.finished) // 16)):
-            key, problem, device_fault, failures = self.finished.popleft()
+            key, problem, device_fault, receipt = self.finished.popleft()
             future = self.pending.pop(key, None)
             if future is None or future.done():
                 continue
             if not isinstance(future, Transfer):
-                future.set_result((problem, failures))
+                future.set_result((problem, receipt))
             elif problem is None:
                 future.set_result(future.taken)
             else:
                 future.set_exception(problem)
+                self.completion_queue.acknowledge(receipt)
                 if device_fault:
                     # Every later wait reports it too, so a dropped Future need not log it.
                     future.exception()
@@ -88,11 +89,10 @@ def wait_for(target: Event | Stream) -> Generator[Any, None, None]:
     if not mailbox.completion_queue.watch(key, target):
         future = mailbox.loop.create_future()
         mailbox.pending[key] = future
-        problem, failures = yield from future
+        problem, receipt = yield from future
         if problem is not None:
             # Only here is it sure to be raised. A cancelled wait leaves it with the stream.
-            if isinstance(target, Stream):
-                target._acknowledge(failures)
+            mailbox.completion_queue.acknowledge(receipt)
             raise problem
 
 

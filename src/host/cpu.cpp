@@ -11,6 +11,7 @@
 #include "core/base/pages.hpp"
 #include "core/base/tuning.hpp"
 #include "core/host_copy/host_executor.hpp"
+#include "core/stream/failed_work.hpp"
 #include "core/stream/stream.hpp"
 #include "host/cgroups.hpp"
 #include "host/host_mapping.hpp"
@@ -22,7 +23,7 @@ namespace {
 // One aligned allocation from the C heap. It never changes.
 class host_memory final : public ref_counted {
  public:
-  explicit host_memory(std::size_t size) {
+  explicit host_memory(std::size_t size) : size_(size) {
     const bool large = size >= 2 * huge_page;
     // Direct I/O needs whole pages.
     const auto page = static_cast<std::size_t>(getpagesize());
@@ -39,12 +40,16 @@ class host_memory final : public ref_counted {
     counted_.emplace(cpu().meter(memory_kind::pageable), size);
   }
 
+  ~host_memory() override { failed_work::forget({start(), start() + size_}); }
+
   address start() const noexcept { return address_of(bytes_.get()); }
+  bool allocated_on(int ordinal) const noexcept override { return ordinal == cpu_ordinal; }
 
  private:
   struct free_bytes {
     void operator()(void* start) const noexcept { std::free(start); }
   };
+  const std::size_t size_;
   std::unique_ptr<void, free_bytes> bytes_;
   std::optional<metered> counted_;
 };

@@ -37,7 +37,13 @@ descriptor open_path(const file_options& how, bool& created) {
   const auto attempt = [&](int flags) {
     // Without O_NONBLOCK, opening a pipe would wait for its other end.
     flags |= access_for(how.mode) | O_CLOEXEC | O_NOCTTY | O_NONBLOCK;
-    return descriptor(uninterrupted([&] { return open(how.path.c_str(), flags, 0666); }));
+    // It also keeps open from waiting for another process to give up a lease, so that is done here.
+    int number = -1;
+    wait_until(*how.stop, [&] {
+      number = uninterrupted([&] { return open(how.path.c_str(), flags, 0666); });
+      return number >= 0 || errno != EWOULDBLOCK;
+    });
+    return descriptor(number);
   };
   descriptor opened = attempt(sets_size(how.mode) ? O_CREAT | O_EXCL : 0);
   created = opened && sets_size(how.mode);
@@ -47,7 +53,7 @@ descriptor open_path(const file_options& how, bool& created) {
   return opened;
 }
 
-descriptor open_descriptor(int theirs, const file_options& how) {
+descriptor open_descriptor(int theirs, const file_options& how, bool& shared) {
   check_regular(theirs, how);
   const int flags = fcntl(theirs, F_GETFL);
   const bool reading = how.mode == file_mode::read;
@@ -64,12 +70,13 @@ descriptor open_descriptor(int theirs, const file_options& how) {
   if ((flags & O_DIRECT) != 0) refuse_file(errno, how.path);
   descriptor copy(fcntl(theirs, F_DUPFD_CLOEXEC, 0));
   if (!copy) refuse_file(errno, how.path);
+  shared = true;
   return copy;
 }
 
-intrusive_ptr<open_file> prepare(descriptor opened, const file_options& how) {
+intrusive_ptr<open_file> prepare(descriptor opened, bool shared, const file_options& how) {
   const struct stat facts = check_regular(opened.get(), how);
-  auto file = intrusive_ptr<posix_file>::make(std::move(opened), facts, how);
+  auto file = intrusive_ptr<posix_file>::make(std::move(opened), shared, facts, how);
   if (how.policy == caching::direct) file->require_direct();
   const auto present = static_cast<std::size_t>(facts.st_size);
   const std::size_t size = how.size.value_or(present);
@@ -84,7 +91,7 @@ intrusive_ptr<open_file> prepare(descriptor opened, const file_options& how) {
                    "is open in another Buffer, whose bytes mode 'w' would destroy; close that "
                    "one and its views, or write a new file and rename it");
   }
-  file->empty_and_reserve(size);
+  file->empty_and_reserve(facts, size);
   return file;
 }
 
@@ -93,11 +100,15 @@ intrusive_ptr<open_file> prepare(descriptor opened, const file_options& how) {
 intrusive_ptr<open_file> open_for_buffer(const file_options& how) {
   if (sets_size(how.mode) && !how.size)
     fail(failure::value, "modes 'w' and 'x' need nbytes, since a Buffer cannot grow");
-  if (how.descriptor) return prepare(open_descriptor(*how.descriptor, how), how);
+  if (how.descriptor) {
+    bool shared = false;
+    descriptor opened = open_descriptor(*how.descriptor, how, shared);
+    return prepare(std::move(opened), shared, how);
+  }
   bool created = false;
   descriptor opened = open_path(how, created);
   try {
-    return prepare(std::move(opened), how);
+    return prepare(std::move(opened), false, how);
   } catch (...) {
     if (created) unlink(how.path.c_str());
     throw;

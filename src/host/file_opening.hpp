@@ -5,8 +5,8 @@
 
 namespace devbuf::host {
 
-// A refusal changes no file and leaves none behind, except that a reservation which fails in mode
-// "w" has already emptied the file.
+// A refusal changes no file and leaves none behind. Only if the disk fills up or fails just after
+// mode "w" has found room is the old file left empty.
 intrusive_ptr<open_file> open_for_buffer(const file_options& how);
 
 }  // namespace devbuf::host

@@ -2,18 +2,26 @@
 
 #include <fcntl.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 
+#include <algorithm>
 #include <array>
 #include <cstdio>
 #include <system_error>
 
 #include "core/base/error.hpp"
+#include "core/stream/failed_work.hpp"
 
 namespace devbuf::host {
 namespace {
 
 constexpr std::string_view no_direct_io =
     "this file system refuses direct I/O; leave out direct=True";
+
+// These are the ways in which file systems say that they do not have a call.
+bool is_unsupported(int number) noexcept {
+  return number == EOPNOTSUPP || number == ENOSYS || number == EINVAL || number == EPERM;
+}
 
 }  // namespace
 
@@ -29,34 +37,63 @@ descriptor reopen(int number, int flags) noexcept {
 }
 
 // A page is at least a block on all but the rarest disks, and those then go through the cache.
-posix_file::posix_file(descriptor opened, const struct stat& facts, const file_options& how)
+posix_file::posix_file(descriptor opened, bool shared, const struct stat& facts,
+                       const file_options& how)
     : open_file(facts.st_dev, facts.st_ino, how.policy, static_cast<std::size_t>(getpagesize())),
       cached_(std::move(opened)),
+      shared_(shared),
       path_(how.path) {}
 
 posix_file::~posix_file() { const descriptor closing(direct_); }
 
 // Closing can wait for a server, or for a deleted file's blocks to be freed.
 void posix_file::dispose() noexcept {
-  window_.give_up();
+  if (window_.give_up()) failed_work::forget(window());
   deferred::blocking.add(*this);
 }
 
-void posix_file::empty_and_reserve(std::size_t size) {
-  const auto resize = [&](std::size_t to) {
-    return uninterrupted([&] { return ftruncate(cached_.get(), static_cast<off_t>(to)); }) == 0;
-  };
-  struct stat facts{};
-  // Emptying a file, even an empty one, makes ext4 write all its pages out when it is closed.
-  if (fstat(cached_.get(), &facts) != 0 || (facts.st_size != 0 && !resize(0)))
-    refuse_file(errno, path_);
-  size_ = size;
-  if (size == 0) return;
-  if (uninterrupted([&] { return fallocate(cached_.get(), 0, 0, static_cast<off_t>(size)); }) == 0)
-    return;
-  if ((errno == EOPNOTSUPP || errno == ENOSYS || errno == EINVAL) && resize(size)) return;
+bool posix_file::truncate(std::size_t size) noexcept {
+  if (uninterrupted([&] { return ftruncate(cached_.get(), static_cast<off_t>(size)); }) == 0)
+    return true;
+  return size == 0 && is_unsupported(errno) && reopen(cached_.get(), O_WRONLY | O_TRUNC);
+}
+
+// Lengthens a file that ends at `from`, by the best means that its file system has.
+bool posix_file::extend(std::size_t from, std::size_t to) noexcept {
+  const int number = cached_.get();
+  const auto start = static_cast<off_t>(from);
+  const auto end = static_cast<off_t>(to);
+  return uninterrupted([&] { return fallocate(number, 0, start, end - start); }) == 0 ||
+         (is_unsupported(errno) && truncate(to)) ||
+         (is_unsupported(errno) &&
+          uninterrupted([&] { return pwrite(number, "", 1, end - 1); }) == 1);
+}
+
+// Finds out whether the new size would be refused, while the old bytes are still there. Emptying
+// the file frees its own blocks, so only the rest is tried, past its end.
+void posix_file::check_room(const struct stat& old, std::size_t size) {
+  rlimit limit{};
+  if (getrlimit(RLIMIT_FSIZE, &limit) == 0 && size > limit.rlim_cur) refuse_file(EFBIG, path_);
+  constexpr std::size_t sector = 512;  // the unit of st_blocks
+  const auto present = static_cast<std::size_t>(old.st_size);
+  const std::size_t freed = std::min(static_cast<std::size_t>(old.st_blocks) * sector, present);
+  if (size <= freed || extend(present, present + size - freed)) return;
   const int cause = errno;
-  resize(0);  // a reservation that fails can keep all the space that it found
+  truncate(present);  // a reservation that fails can keep all the space that it found
+  futimens(cached_.get(), std::array{old.st_atim, old.st_mtim}.data());
+  refuse_file(cause, path_);
+}
+
+void posix_file::empty_and_reserve(const struct stat& old, std::size_t size) {
+  // Emptying a file, even an empty one, makes ext4 write all its pages out when it is closed.
+  if (old.st_size != 0) {
+    check_room(old, size);
+    if (!truncate(0)) refuse_file(errno, path_);
+  }
+  size_ = size;
+  if (size == 0 || extend(0, size)) return;
+  const int cause = errno;
+  truncate(0);
   refuse_file(cause, path_);
 }
 
@@ -75,7 +112,7 @@ void posix_file::require_direct() {
 // Moves the first `needed` bytes of the segment, and may move the rest. Whole blocks go direct if
 // the segment asks for that, and ragged ends through the cache, which touches no neighbour.
 template <class Call>
-void posix_file::transfer(file_segment rest, std::size_t needed, Call call) {
+bool posix_file::transfer(file_segment rest, std::size_t needed, Call call) {
   const std::size_t end = rest.offset + needed;
   rest.direct = rest.direct && (rest.memory - rest.offset) % block == 0;
   while (rest.offset < end) {
@@ -104,17 +141,18 @@ void posix_file::transfer(file_segment rest, std::size_t needed, Call call) {
       refuse_file(errno, path_);
     }
   }
+  return rest.direct;
 }
 
-void posix_file::read(const file_segment& part) {
+bool posix_file::read(const file_segment& part) {
   if (!part.padded) return transfer(part, part.size, pread);
   const std::size_t head = part.offset % block;
   const std::size_t whole = divide_up(head + part.size, block) * block;
-  transfer({part.offset - head, part.memory - head, whole, part.direct, true}, head + part.size,
-           pread);
+  return transfer({part.offset - head, part.memory - head, whole, part.direct, true},
+                  head + part.size, pread);
 }
 
-void posix_file::write(const file_segment& part) { transfer(part, part.size, pwrite); }
+bool posix_file::write(const file_segment& part) { return transfer(part, part.size, pwrite); }
 
 // Of the ways to ask, only mincore starts no read and sees through overlayfs. The mapping that it
 // needs allows no access. For another user's read-only file, Linux always says yes.
@@ -128,9 +166,13 @@ bool posix_file::is_cached(std::size_t offset) noexcept {
   return (state & 1) != 0;
 }
 
+// Seeking asks for the size alone. fstat asks for the times too, for which NFS first writes out all
+// the file's dirty pages.
 void posix_file::check_reaches(std::size_t end) {
   struct stat facts{};
-  if (fstat(cached_.get(), &facts) != 0) refuse_file(errno, path_);
+  if (!shared_) facts.st_size = lseek(cached_.get(), 0, SEEK_END);
+  if ((shared_ || facts.st_size < 0) && fstat(cached_.get(), &facts) != 0)
+    refuse_file(errno, path_);
   if (std::cmp_less(facts.st_size, end)) refuse_shrunk();
 }
 

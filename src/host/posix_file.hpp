@@ -22,20 +22,21 @@ descriptor reopen(int number, int flags) noexcept;
 // Any thread may call; what changes after start-up is atomic.
 class posix_file final : public open_file, private deferred_release {
  public:
-  posix_file(descriptor opened, const struct stat& facts, const file_options& how);
+  // `shared` says that the descriptor is a copy of the caller's, whose position must not change.
+  posix_file(descriptor opened, bool shared, const struct stat& facts, const file_options& how);
   ~posix_file() override;
 
   // For start-up: whether another Buffer has the inode open, and the two ways to set the size.
   bool was_open() const noexcept { return window_.was_open(); }
   void use_first(std::size_t size) noexcept { size_ = size; }
-  void empty_and_reserve(std::size_t size);
+  void empty_and_reserve(const struct stat& old, std::size_t size);
   // Throws unless the file system takes direct I/O.
   void require_direct();
 
   std::size_t size() const noexcept override { return size_; }
   const std::string& path() const noexcept override { return path_; }
-  void read(const file_segment& part) override;
-  void write(const file_segment& part) override;
+  bool read(const file_segment& part) override;
+  bool write(const file_segment& part) override;
   bool is_cached(std::size_t offset) noexcept override;
   void check_reaches(std::size_t end) override;
   void sync() override;
@@ -48,12 +49,16 @@ class posix_file final : public open_file, private deferred_release {
 
   void dispose() noexcept override;
   void clean_up() noexcept override { delete this; }
+  bool truncate(std::size_t size) noexcept;
+  bool extend(std::size_t from, std::size_t to) noexcept;
+  void check_room(const struct stat& old, std::size_t size);
   int direct_descriptor() noexcept;
   template <class Call>
-  void transfer(file_segment rest, std::size_t needed, Call call);
+  bool transfer(file_segment rest, std::size_t needed, Call call);
   [[noreturn]] void refuse_shrunk() const;
 
   const descriptor cached_;
+  const bool shared_;
   const std::string path_;
   std::size_t size_ = 0;
   std::atomic<int> direct_{not_tried};  // opened on first need

@@ -2,13 +2,17 @@
 
 import asyncio
 import codecs
+import contextlib
 import errno
+import fcntl
 import gzip
 import io
 import os
 import pickle
 import resource
 import signal
+import subprocess
+import sys
 import tarfile
 
 import numpy as np
@@ -275,6 +279,52 @@ def test_a_limit_on_file_size_is_an_error_and_leaves_no_file(tmp_path):
     """
     assert signal.getsignal(signal.SIGXFSZ) == signal.SIG_IGN  # as Python has it
     assert output_of(code) == f"{errno.EFBIG} []"
+
+
+@pytest.mark.parametrize("nbytes", [2000, 100 << 40])
+def test_w_leaves_the_old_file_alone_if_the_size_is_refused(path, nbytes):
+    code = f"""
+        import devbuf, resource
+        resource.setrlimit({resource.RLIMIT_FSIZE}, (1000, 1000))
+        try:
+            devbuf.Buffer.open({str(path)!r}, "w", nbytes={nbytes})
+        except OSError as error:
+            print(error.errno)
+    """
+    assert (output_of(code), path.read_bytes()) == (str(errno.EFBIG), DATA)
+
+
+LEASE_HOLDER = f"""
+import fcntl, os, signal, sys
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGIO])
+with open(sys.argv[1]) as file:
+    fcntl.fcntl(file, {fcntl.F_SETLEASE}, {fcntl.F_RDLCK})
+    print("held", flush=True)
+    signal.sigwait([signal.SIGIO])
+    os.kill(int(sys.argv[2]), signal.SIGUSR1)
+    sys.stdin.read()
+"""
+
+
+@pytest.mark.parametrize("interrupted", [False, True])
+def test_opening_waits_for_another_process_to_give_up_its_lease(path, interrupted):
+    def asked_to_give_up(*_):
+        if interrupted:
+            raise KeyError
+        holder.stdin.close()
+
+    command = [sys.executable, "-S", "-c", LEASE_HOLDER, path, str(os.getpid())]
+    before = signal.signal(signal.SIGUSR1, asked_to_give_up)
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
+        try:
+            if not holder.stdout.readline():
+                pytest.skip("the file system has no leases")
+            with pytest.raises(KeyError) if interrupted else contextlib.nullcontext():
+                assert Buffer.open(path, "r+").tobytes() == DATA
+        finally:
+            holder.kill()
+            holder.wait()
+            signal.signal(signal.SIGUSR1, before)
 
 
 def test_capture_is_refused(path, foreign):

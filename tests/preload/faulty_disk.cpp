@@ -5,6 +5,8 @@
 #include <dlfcn.h>
 #include <fcntl.h>
 #include <sys/mman.h>
+#include <sys/stat.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -20,9 +22,11 @@
 struct disk_state {
   using number = std::atomic<long>;
   number short_calls, interruptions, no_reserving, no_mapping, no_direct_open, no_direct_calls;
+  number no_resizing;
   number stalled;
+  number one_inode;           // all files report the same inode number
   number fail_at, fail_with;  // a call's number, and its errno; or 0, to kill the process
-  number calls, reads, writes, bytes_read, bytes_written, direct_bytes, in_flight;
+  number calls, reads, writes, bytes_read, bytes_written, direct_bytes, status_calls, in_flight;
   char folder[512];
   char log[4096];  // a letter for each call but reads and writes
 };
@@ -81,6 +85,13 @@ ssize_t transfer(int descriptor, std::size_t size, bool writing, Call call) {
   return moved;
 }
 
+int report_status(int descriptor, struct stat64& facts, int result) {
+  if (result != 0 || !watched(descriptor)) return result;
+  ++disk.status_calls;
+  if (disk.one_inode != 0) facts.st_ino = 1;
+  return 0;
+}
+
 }  // namespace
 
 // NOLINTBEGIN(readability-inconsistent-declaration-parameter-name)
@@ -115,6 +126,22 @@ int fallocate64(int descriptor, int mode, off64_t offset, off64_t size) {
   if (watched(descriptor) && disk.no_reserving != 0) return refuse(EOPNOTSUPP);
   if (watched(descriptor) && fails('a')) return refuse(disk.fail_with);
   return NEXT(fallocate64)(descriptor, mode, offset, size);
+}
+
+int ftruncate64(int descriptor, off64_t size) noexcept {
+  if (watched(descriptor) && disk.no_resizing != 0) return refuse(EOPNOTSUPP);
+  return NEXT(ftruncate64)(descriptor, size);
+}
+
+int fstat64(int descriptor, struct stat64* facts) noexcept {
+  const auto result = static_cast<int>(syscall(SYS_fstat, descriptor, facts));
+  return report_status(descriptor, *facts, result);
+}
+
+// This is fstat in what was built with a glibc before 2.33, as the wheel is.
+// NOLINTNEXTLINE(bugprone-reserved-identifier)
+int __fxstat64(int /*version*/, int descriptor, struct stat64* facts) noexcept {
+  return fstat64(descriptor, facts);
 }
 
 void* mmap64(void* start, std::size_t size, int access, int flags, int descriptor,

@@ -60,6 +60,73 @@ def test_plain_calls_serve_where_a_feature_is_missing(disk, device):
 
 
 @on_faulty_disk
+def test_w_replaces_a_file_that_can_be_neither_reserved_nor_resized(disk, device):
+    disk.no_reserving = disk.no_resizing = True
+    for size in (2 * len(DATA), 5, 0):
+        (disk / "a").write_bytes(DATA)
+        with Buffer.open(disk / "a", "w", nbytes=size) as file:
+            assert file.tobytes() == bytes(size)
+        assert (disk / "a").read_bytes() == bytes(size)
+
+
+@on_faulty_disk
+def test_w_leaves_the_old_file_alone_on_a_full_disk(disk, device):
+    (disk / "a").write_bytes(DATA)
+    os.utime(disk / "a", ns=(7, 7))
+    disk.reset(3, errno.ENOSPC)
+    with pytest.raises(OSError, match="No space"):
+        Buffer.open(disk / "a", "w", nbytes=2 * len(DATA))
+    assert disk.log == b"cca"  # two attempts to open it, and the reservation
+    assert ((disk / "a").read_bytes(), (disk / "a").stat().st_mtime_ns) == (DATA, 7)
+
+
+@on_faulty_disk
+def test_files_that_report_one_inode_number_are_still_copied(disk, device):
+    def rows(file):
+        return file[:-3].view("u1", (25, -1))
+
+    async def awaited(dst, src):
+        await devbuf.aio.Writer(dst).write(src)
+
+    ways = [
+        devbuf.copy,
+        lambda dst, src: devbuf.copy(dst, src, stream=devbuf.Stream(device)),
+        lambda dst, src: devbuf.copy(rows(dst).T, rows(src).T),
+        lambda dst, src: devbuf.gather(dst, [src[:9], src[9:]]),
+        lambda dst, src: devbuf.scatter([dst[:9], dst[9:]], src),
+        lambda dst, src: devbuf.copy_blocks(rows(dst), range(25), rows(src), range(25)),
+        lambda dst, src: devbuf.Batch([dst], [src]).run(),
+        lambda dst, src: asyncio.run(awaited(dst, src)),
+    ]
+    disk.one_inode = True
+    for way in ways:
+        with file_of(disk / "a", bytes(len(DATA))) as dst, tuned(**SMALL_CHUNKS):
+            way(dst, file_of(disk / "b", DATA, "r"))
+        assert (disk / "a").read_bytes()[:-3] == DATA[:-3]
+
+
+@on_faulty_disk
+def test_a_transfer_asks_only_for_the_files_size(disk, device):
+    file, memory = file_of(disk / "a", DATA), zeros(len(DATA), device)
+    assert disk.status_calls != 0
+    disk.reset()
+    file.copy_from(file.copy_to(memory))
+    assert disk.status_calls == 0
+
+
+@on_faulty_disk
+def test_a_profile_names_the_route_that_ran_where_direct_io_is_refused(disk, device):
+    memory = holding(large(2), device)
+    for quirk in ("no_direct_calls", "no_direct_open"):
+        setattr(disk, quirk, True)
+        file = Buffer.open(disk / quirk, "x", nbytes=len(memory))
+        with tuned(direct_write_min=0), devbuf.profile() as seen:
+            file.copy_from(memory)
+        (record,) = seen.records
+        assert disk.direct_bytes == 0 and "file" in record.route and "direct" not in record.route
+
+
+@on_faulty_disk
 def test_direct_is_an_error_where_it_is_refused(disk, device):
     for quirk in ("no_direct_calls", "no_direct_open"):
         setattr(disk, quirk, True)

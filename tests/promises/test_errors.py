@@ -141,6 +141,24 @@ def test_waits_that_began_before_the_report_all_raise(scene):
     asyncio.run(main())
 
 
+@pytest.mark.parametrize("size", [8, MIB])
+@pytest.mark.parametrize("operation", ["copy", "fill"])
+def test_a_call_on_a_cpu_stream_raises_its_failure_whatever_the_size(scene, operation, size):
+    on_cpu, dst = devbuf.Stream("cpu"), bytearray(size)
+
+    async def main():
+        async with scene.queued():
+            on_cpu.wait(scene.stream)
+        with fails():
+            await on_cpu.record()
+
+    asyncio.run(main())
+    with fails():
+        getattr(devbuf, operation)(dst, b"\1" * (size if operation == "copy" else 1), stream=on_cpu)
+    assert dst == bytes(size)
+    on_cpu.synchronize()
+
+
 def test_event_before_the_failed_call_succeeds(scene):
     async def main():
         before = scene.stream.record()

@@ -1,11 +1,14 @@
 """Promises 1 and 4: what a call comes after."""
 
 import asyncio
+import signal
+import threading
 
 import pytest
 
 import devbuf
-from support import holding, zeros
+from support import KIB, holding, tuned, zeros
+from support.disk import SMALL_CHUNKS
 from support.driver import ForeignStream, Gate
 from support.producers import CudaArray, DLPackArray, ExchangeArray, Legacy, gpus_asked
 
@@ -268,3 +271,70 @@ def test_work_on_given_bytes_is_found_among_much_other_work(gpu, pending):
 
     stream.synchronize()
     asyncio.run(main())
+
+
+class Stop(Exception):
+    pass
+
+
+def stop(*_):
+    raise Stop
+
+
+def test_a_load_that_progress_stops_leaves_nothing_to_overtake_later_work(gpu, foreign, tmp_path):
+    size = 256 * KIB
+    devbuf.safetensors.save({"w": zeros(size, "cpu")}, tmp_path / "a.safetensors")
+    buffer = zeros(size, gpu)
+    address = buffer.ptr
+    with tuned(**SMALL_CHUNKS), pytest.raises(Stop):
+        devbuf.safetensors.load_into(
+            {"w": buffer}, tmp_path / "a.safetensors", progress=lambda done, _: done and stop()
+        )
+    foreign.memset(address, 9, size)
+    foreign.synchronize()
+    assert buffer.tobytes() == b"\t" * size
+
+
+@pytest.mark.parametrize(
+    ("call", "later"),
+    [
+        *(("copy", it) for it in ("its producer", "fill", "gather", "Batch", "aio")),
+        ("Batch", "its producer"),
+    ],
+)
+def test_ctrl_c_on_a_stalled_gpu_leaves_nothing_to_overtake_later_work(
+    driver, gpu, foreign, call, later
+):
+    buffer, spare, stream = zeros(64, gpu), zeros(64, gpu), devbuf.Stream(gpu)
+    sevens, nines = holding(SEVENS, gpu), holding(b"\t" * 64, gpu)
+    address, theirs = buffer.ptr, CudaArray(buffer, stream=foreign.handle)
+    first, second = devbuf.Batch([theirs], [sevens]), devbuf.Batch([buffer], [nines])
+    calls = {"copy": lambda: devbuf.copy(theirs, sevens), "Batch": first.run}
+
+    async def written():
+        with tuned(loop_backlog_max=0):  # which makes a job of it
+            await devbuf.aio.Writer(buffer, stream=stream).write(nines)
+
+    works = {
+        "its producer": lambda: foreign.memset(address, 9, 64),
+        "fill": lambda: buffer.fill(9, stream=stream),
+        "gather": lambda: devbuf.gather(buffer, [nines[:8], nines[8:]], stream=stream),
+        "Batch": lambda: second.run(stream=stream),
+        "aio": lambda: asyncio.run(written()),
+    }
+    before = signal.signal(signal.SIGUSR1, stop)
+    timer = threading.Timer(0.05, signal.raise_signal, [signal.SIGUSR1])
+    try:
+        with Gate(ForeignStream(1)) as gate:
+            with pytest.raises(Stop):
+                timer.start()
+                calls[call]()
+            spare.fill(1, stream=stream)  # other bytes are not held up
+            stream.synchronize()
+            gate.open_soon()
+            works[later]()
+            (foreign if later == "its producer" else stream).synchronize()
+    finally:
+        timer.join()
+        signal.signal(signal.SIGUSR1, before)
+    assert buffer.tobytes() == b"\t" * 64

@@ -47,15 +47,16 @@ def has_direct_io(folder):
 
 
 QUIRKS = ["short_calls", "interruptions", "no_reserving", "no_mapping"]
-QUIRKS += ["no_direct_open", "no_direct_calls"]
-COUNTS = ["calls", "reads", "writes", "bytes_read", "bytes_written", "direct_bytes"]
+QUIRKS += ["no_direct_open", "no_direct_calls", "no_resizing"]
+COUNTS = ["calls", "reads", "writes", "bytes_read", "bytes_written", "direct_bytes", "status_calls"]
 
 
 class Disk(ctypes.Structure):
     """The state in preload/faulty_disk.cpp."""
 
     _fields_ = (
-        *((name, ctypes.c_long) for name in [*QUIRKS, "stalled", "fail_at", "fail_with"]),
+        *((name, ctypes.c_long) for name in [*QUIRKS, "stalled", "one_inode"]),
+        *((name, ctypes.c_long) for name in ["fail_at", "fail_with"]),
         *((name, ctypes.c_long) for name in [*COUNTS, "in_flight"]),
         ("folder", ctypes.c_char * 512),
         ("log", ctypes.c_char * 4096),

@@ -51,7 +51,7 @@ class Bench:
 
     def __init__(self, device, stream, loop):
         self.device, self.stream, self.loop = device, stream, loop
-        self.operands, self.pageable = [], []
+        self.operands, self.pageable, self.files = [], [], []
         self.expected = DATA
         self.around_call = contextlib.nullcontext
 
@@ -73,7 +73,9 @@ class Bench:
     def file(self, data=bytes(SIZE)):
         with tempfile.TemporaryFile() as theirs:
             theirs.write(data)
-            return self.track(devbuf.Buffer.open(theirs, "r+"))
+            made = self.track(devbuf.Buffer.open(theirs, "r+"))
+        self.files.append(weakref.ref(made))
+        return made
 
     def run(self, start):
         async def main():
@@ -264,6 +266,25 @@ def file_awaited(on):
         on.run(lambda: writer.write(src))
 
     return call, dst
+
+
+@operation(stream=True)
+def file_several(on):
+    files, src = [on.file(bytes(KIB)) for _ in range(3)], on.buffer(DATA)
+
+    def call():
+        handles, problems = [file[:] for file in files], []
+        for handle, part in zip(handles, slices(src, KIB)):
+            handle.copy_from(part, stream=on.stream)
+        for handle in handles:
+            try:
+                handle.close()
+            except Exception as error:
+                problems.append(error)
+        if problems:
+            raise problems[0]
+
+    return call, files
 
 
 @operation(*KINDS)

@@ -81,12 +81,14 @@ class Sweep:
         return happened, raised
 
     def catch_up(self, on):
-        """A queued call that failed unheard is reported by the stream's next wait, once."""
-        try:
-            if on.stream:
-                on.stream.synchronize()
-        except Exception as error:
-            assert self.fault.explains(error), error
+        """A queued call that failed unheard is reported once by its stream, and by its file."""
+        files = [each() for each in on.files]
+        waits = [file[:].close for file in files if file is not None]
+        for wait in [on.stream.synchronize, *waits] if on.stream else waits:
+            try:
+                wait()
+            except Exception as error:
+                assert self.fault.explains(error), error
 
     def check_that_waits_raise(self, on, event):
         waits = [event.synchronize, lambda: event.done, lambda: on.run(lambda: event)]

@@ -124,7 +124,7 @@ void file_chunk::seal() {
     if (rules_.writing && rest.file->policy != caching::direct)
       rest.direct = rest.direct && rest.size >= tuning.direct_write_min;
     const bool on_disk = rest.direct || (!rules_.writing && !rest.cached);
-    (rest.direct ? direct_bytes_ : cached_bytes_) += rest.size;
+    bytes_ += rest.size;
     // Writes to the page cache take turns on the file's lock, so cutting them would gain nothing.
     const std::size_t step = round_up(on_disk          ? tuning.cold_segment
                                       : rules_.writing ? rest.size
@@ -158,17 +158,17 @@ bool file_chunk::try_pass_moves_to(file_chunk& other) {
 void file_chunk::clear() noexcept {
   file_ = nullptr;
   segments_.clear();
-  used_ = parts_ = payload_ = on_disk_ = direct_bytes_ = cached_bytes_ = 0;
+  used_ = parts_ = payload_ = on_disk_ = bytes_ = direct_bytes_ = 0;
   router_.reset();
   moves_.reset();
 }
 
-void file_chunk::run(std::size_t share, std::size_t shares) const {
+void file_chunk::run(std::size_t share, std::size_t shares) {
   const std::size_t count = segments_.size();
   for (std::size_t i = divide_up(count * share, shares); i < divide_up(count * (share + 1), shares);
        ++i) {
     const segment& each = segments_[i];
-    rules_.writing ? each.file->write(each) : each.file->read(each);
+    if (rules_.writing ? each.file->write(each) : each.file->read(each)) direct_bytes_ += each.size;
   }
 }
 

@@ -1,6 +1,7 @@
 // The part of a file transfer that one slot of host memory holds at a time.
 #pragma once
 
+#include <atomic>
 #include <cstddef>
 #include <optional>
 #include <vector>
@@ -68,10 +69,14 @@ class file_chunk : immovable {
   // These are known once it is sealed.
   std::size_t segment_count() const noexcept { return segments_.size(); }
   std::size_t segments_on_disk() const noexcept { return on_disk_; }
-  std::size_t bytes(bool direct) const noexcept { return direct ? direct_bytes_ : cached_bytes_; }
+
+  // How many went round the page cache, or through it. This is known once all its shares have run.
+  std::size_t bytes(bool direct) const noexcept {
+    return direct ? direct_bytes_.load() : bytes_ - direct_bytes_;
+  }
 
   // Reads or writes the segments of one of `shares` equal shares.
-  void run(std::size_t share, std::size_t shares) const;
+  void run(std::size_t share, std::size_t shares);
 
  private:
   struct segment : file_segment {
@@ -94,8 +99,8 @@ class file_chunk : immovable {
   std::size_t parts_ = 0;
   std::size_t payload_ = 0;
   std::size_t on_disk_ = 0;
-  std::size_t direct_bytes_ = 0;
-  std::size_t cached_bytes_ = 0;
+  std::size_t bytes_ = 0;
+  std::atomic<std::size_t> direct_bytes_{0};
   std::optional<plan> moves_;
   std::optional<router> router_;
 };

@@ -17,7 +17,8 @@ struct window_table {
   struct entry {
     std::uint64_t device;
     std::uint64_t inode;
-    std::size_t claims;
+    std::uint32_t claims;
+    std::uint32_t holders;  // the claims, and those that were given up and are not yet destroyed
   };
 
   spin_lock lock;
@@ -36,18 +37,25 @@ file_window::file_window(std::uint64_t device, std::uint64_t inode) {
     return each.inode == inode && each.device == device && each.claims != 0;
   });
   was_open_ = found != used.end();
-  if (!was_open_) found = std::ranges::find(used, 0U, &entry::claims);
+  if (!was_open_) found = std::ranges::find(used, 0U, &entry::holders);
   number_ = static_cast<std::size_t>(found - used.begin());
   if (number_ == windows.entries.size()) {
     fail(failure::value, "at most ", number_, " files can be open at once; close some");
   }
   windows.ever_used = std::max(windows.ever_used, number_ + 1);
-  windows.entries[number_] = {device, inode, windows.entries[number_].claims + 1};
+  entry& taken = windows.entries[number_];
+  taken = {device, inode, taken.claims + 1, taken.holders + 1};
 }
 
-void file_window::give_up() noexcept {
+file_window::~file_window() {
+  give_up();
   const std::scoped_lock guard(windows.lock);
-  if (std::exchange(claimed_, false)) --windows.entries[number_].claims;
+  --windows.entries[number_].holders;
+}
+
+bool file_window::give_up() noexcept {
+  const std::scoped_lock guard(windows.lock);
+  return std::exchange(claimed_, false) && --windows.entries[number_].claims == 0;
 }
 
 }  // namespace devbuf

@@ -21,7 +21,7 @@ class file_window : immovable {
 
   // Throws a ValueError if there are too many.
   file_window(std::uint64_t device, std::uint64_t inode);
-  ~file_window() { give_up(); }
+  ~file_window();
 
   extent addresses() const noexcept {
     return {first + number_ * size, first + (number_ + 1) * size};
@@ -31,8 +31,9 @@ class file_window : immovable {
   // Whether the inode had another claim when this one was made.
   bool was_open() const noexcept { return was_open_; }
 
-  // Ends the claim early.
-  void give_up() noexcept;
+  // Ends the claim early, and returns whether it was the last. No other inode gets the window until
+  // this is destroyed.
+  bool give_up() noexcept;
 
  private:
   // Above every user address, and below the sign bit.

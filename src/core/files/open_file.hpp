@@ -3,11 +3,10 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <mutex>
 #include <optional>
 #include <string>
 
-#include "core/base/process.hpp"
+#include "core/base/waiting.hpp"
 #include "core/files/file_window.hpp"
 
 namespace devbuf {
@@ -22,6 +21,7 @@ struct file_options {
   file_mode mode = file_mode::read;
   std::optional<std::size_t> size;
   caching policy = caching::by_what_is_cached;
+  cancel_token* stop = &never_cancel;  // ends the wait for another process's lease
 };
 
 // One contiguous read or write.
@@ -44,8 +44,9 @@ class open_file : public ref_counted {
   virtual const std::string& path() const noexcept = 0;
   extent window() const noexcept { return window_.addresses(); }
 
-  virtual void read(const file_segment& part) = 0;
-  virtual void write(const file_segment& part) = 0;
+  // These return whether the segment went round the page cache, which the system may refuse.
+  virtual bool read(const file_segment& part) = 0;
+  virtual bool write(const file_segment& part) = 0;
 
   // Whether the page cache has that byte. In doubt it says yes.
   virtual bool is_cached(std::size_t offset) noexcept = 0;
@@ -59,23 +60,11 @@ class open_file : public ref_counted {
   // Throws what closing the file would, since network file systems report failed writes only then.
   virtual void check_written() = 0;
 
-  // Keeps a stream whose background write to this file has failed. The user may drop that stream,
-  // and close() must still find the failure there. Only the latest few are kept.
-  void keep_failed(intrusive_ptr<ref_counted> stream) noexcept {
-    const std::scoped_lock guard(lock_);
-    std::swap(failed_[failures_++ % std::size(failed_)], stream);
-  }
-
  protected:
   open_file(std::uint64_t device, std::uint64_t inode, caching chosen, std::size_t alignment)
       : policy(chosen), block(alignment), window_(device, inode) {}
 
   file_window window_;
-
- private:
-  spin_lock lock_;
-  intrusive_ptr<ref_counted> failed_[4];
-  std::size_t failures_ = 0;
 };
 
 }  // namespace devbuf

@@ -6,7 +6,9 @@ namespace devbuf {
 namespace {
 
 void wait_for_work_on(extent bytes, cancel_token& stop) {
-  wait_for_work_touching({&bytes, 1}, stop);
+  for (const dependency& earlier : work_touching({&bytes, 1}, stop))
+    wait_to_use({&bytes, 1}, earlier, stop);
+  failed_work::raise_for_file(bytes);
 }
 
 }  // namespace

@@ -18,7 +18,8 @@ namespace {
                                                      const stream_choice& choice) noexcept {
   const bool beyond_gpus = array.kind == memory_kind::pageable || array.immutable;
   if (!beyond_gpus && array.kind != memory_kind::unknown_host) return false;
-  if (choice.known) return choice.known->home.ordinal == cpu_ordinal && !choice.known->has_jobs();
+  if (const stream* const on = choice.known)
+    return on->home.ordinal == cpu_ordinal && !on->has_jobs() && !on->has_failure();
   return !choice.handle && !busy_streams::any() && (beyond_gpus || !back_ends.gpus_if_started());
 }
 

@@ -51,6 +51,7 @@ bool order_export(const view& array, std::optional<stream_handle> producer, stre
       waits = true;
     }
   }
+  raise_if_unwritten({&bytes, 1});
   return waits;
 }
 

@@ -164,13 +164,16 @@ class planner {
     main_.stop_merging();
     strided_layout to = work_.layout_of(dst);
     strided_layout from = work_.layout_of(src);
-    if (to.base == from.base && to.same_shape(from)) return;
+    // Two files can report one inode number, as snapshots do over NFS, and then share addresses. So
+    // that copy is made. It is safe in one file too, where each byte is written as it was read.
+    const bool in_place = to.base == from.base && to.same_shape(from);
+    if (in_place && (dst.at.kind != memory_kind::file || dst.at.ordinal == src.at.ordinal)) return;
     // A series can end in the middle of a piece. Reordering that one would change which bytes move.
     const bool whole = to.size() == size && from.size() == size;
     if (whole) reorder_for(to, dst.at, from, src.at);
     const bool revisits_pages = whole && (out_of_order(to, dst.at) || out_of_order(from, src.at)) &&
                                 !paired_layout::of(to, from);
-    if (!dst.span.overlaps(src.span) && !revisits_pages) {
+    if ((in_place || !dst.span.overlaps(src.span)) && !revisits_pages) {
       main_.add(std::move(to), dst.at, std::move(from), src.at, size);
     } else if (to.contiguous() && from.contiguous() && dst.at.kind != memory_kind::file &&
                main_.by_cpu(dst.at, src.at)) {

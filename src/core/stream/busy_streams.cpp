@@ -107,8 +107,7 @@ void serve(state& self) {
 // A stalled GPU must not hold up exit for longer than this.
 constexpr auto patience_at_exit = 2s;
 
-void finish_file_writes() noexcept {
-  const std::atomic<std::size_t>& left = per_process<queued_file_writes>().count;
+void wait_for_file_writes(const std::atomic<std::size_t>& left) noexcept {
   for (auto progress = std::chrono::steady_clock::now(); left != 0;) {
     std::this_thread::sleep_for(100us);
     const auto now = std::chrono::steady_clock::now();
@@ -153,6 +152,14 @@ void start_blocking_releases() noexcept {
   }
 }
 
+void finish_file_writes() noexcept {
+  auto& writes = per_process<queued_file_writes>();
+  writes.closed = true;
+  wait_for_file_writes(writes.count);
+  writes.finished = true;
+  failed_work::print_untold();
+}
+
 void stop() noexcept {
   finish_file_writes();
   state& self = per_process<state>();
@@ -173,6 +180,7 @@ void stop() noexcept {
 void after_fork() noexcept {
   ++process_generation;
   busy_streams::forget();
+  failed_work::after_fork();
   deferred::driver.forget();
   deferred::blocking.forget();
 }

@@ -7,6 +7,7 @@
 #include "core/base/intrusive_list.hpp"
 #include "core/base/process.hpp"
 #include "core/base/small_vector.hpp"
+#include "core/stream/failed_work.hpp"
 
 namespace devbuf {
 
@@ -36,8 +37,9 @@ class pending_work : public ref_counted, public list_node<pending_work> {
 // Any thread may call. `lock_` guards the list.
 class busy_streams {
  public:
-  // False only if nothing is queued anywhere. The GIL may be held.
-  static bool any() noexcept { return !list_.empty() && !all_idle(); }
+  // False only if nothing is queued anywhere, and no failure waits to be raised. The GIL may be
+  // held.
+  static bool any() noexcept { return (!list_.empty() && !all_idle()) || failed_work::any(); }
 
   // Whether the list is empty. A stream stays in it for a while after it has become idle.
   static bool empty() noexcept { return list_.empty(); }
@@ -67,7 +69,20 @@ class busy_streams {
 // The jobs that have yet to write to a file. Unlike other queued work, they matter after exit.
 struct queued_file_writes {
   std::atomic<std::size_t> count{0};
+  std::atomic<bool> closed{false};    // the process is ending, and waits for no further ones
+  std::atomic<bool> finished{false};  // it has also printed the failures so far
+
+  // Counts one more, unless it is too late for that.
+  bool try_add() noexcept {
+    ++count;
+    if (!closed) return true;
+    --count;
+    return false;
+  }
 };
+
+// Not zero while a call without a stream that has raised may still have work on a GPU.
+inline constinit std::atomic<std::size_t> interrupted_calls{0};
 
 namespace reaper {
 
@@ -82,8 +97,11 @@ bool wake() noexcept;
 // Has deferred::blocking run soon, on a thread of its own, since those releases can take any time.
 void start_blocking_releases() noexcept;
 
-// Call this at interpreter exit, without the GIL. It lets queued writes to files finish. Afterwards
-// no thread of devbuf's calls Python.
+// Call this as the process ends, without the GIL. It lets queued writes to files finish, and prints
+// the failures that nobody has been told of. Later writes are finished within their calls.
+void finish_file_writes() noexcept;
+
+// The same at interpreter exit. Afterwards no thread of devbuf's calls Python.
 void stop() noexcept;
 
 // In a forked child: drops the parent's queued work and deferred releases without touching them.

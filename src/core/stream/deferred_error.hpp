@@ -1,14 +1,12 @@
 // The failures of plain calls that had already returned when their work ran. docs/promises.md says
-// who reports them.
+// who reports them. This is the stream's side; failed_work.hpp has that of files and memory.
 #pragma once
 
 #include <atomic>
 #include <cstdint>
 #include <exception>
 
-#include "core/base/extent_set.hpp"
 #include "core/base/process.hpp"
-#include "core/plan/request.hpp"
 
 namespace devbuf {
 
@@ -26,36 +24,26 @@ class deferred_error : immovable {
     count upto = 0;              // what to acknowledge once it has been raised
   };
 
-  // Prints a failure that nobody has been told of, since now nobody can be.
+  // Prints a failure that nobody has been told of, unless a file can still raise it.
   ~deferred_error();
 
-  // `work` is the request that failed, or null for a wait that failed.
-  void add(const std::exception_ptr& problem, const request* work) noexcept;
+  // Only the job at the head of the stream's queue may call these two.
+  count next_number() const noexcept { return failures_ + 1; }
+  void add(std::exception_ptr problem) noexcept;
 
   count acknowledged() const noexcept { return acknowledged_; }
   bool pending() const noexcept { return failures_ != acknowledged_; }
-  // `passed_on` says that the result is for someone who can be expected to look at it.
-  report since(count known, bool passed_on = true) noexcept;
-  void acknowledge(count upto) noexcept;
+  report since(count known) noexcept;
+  void acknowledge(const report& raised) noexcept;
 
   // For a wait on the stream: acknowledges and throws, if there is a failure after the known ones.
   void raise_since(count known);
 
-  // For a call that is about to use the bytes: throws if failed work should have written any. That
-  // happens only once, because the memory may since have been freed and put to another use.
-  void raise_if_unwritten(const extent_set& bytes);
-  bool has_unwritten() const noexcept { return has_unwritten_; }
-
  private:
-  void forget_unwritten() noexcept;
-
   spin_lock lock_;
   std::exception_ptr problem_;
   std::atomic<count> failures_{0};
   std::atomic<count> acknowledged_{0};
-  count passed_on_ = 0;  // how many have been given to some caller, event or Future
-  small_vector<extent, 1> unwritten_;
-  std::atomic<bool> has_unwritten_{false};
 };
 
 }  // namespace devbuf

@@ -12,6 +12,7 @@
 #include "core/host_copy/host_executor.hpp"
 #include "core/host_copy/workers.hpp"
 #include "core/plan/checks.hpp"
+#include "core/stream/failed_work.hpp"
 #include "core/stream/platform.hpp"
 
 namespace devbuf {
@@ -152,8 +153,6 @@ class file_ring final : private chunk_source, immovable {
 
   void start_segments(slot& of) {
     const file_chunk& chunk = of.chunk;
-    if (chunk.bytes(false) != 0) with_.how.count(route::file, chunk.bytes(false));
-    if (chunk.bytes(true) != 0) with_.how.count(route::direct_io, chunk.bytes(true));
     on_disk_ += chunk.segments_on_disk();
     if (rules_.writing || chunk.segments_on_disk() != 0) slow_until_ = started_ + 1;
     const bool lone = all_cut_ && submitted_ == 1 && chunk.segment_count() == 1;
@@ -227,6 +226,8 @@ class file_ring final : private chunk_source, immovable {
   }
 
   void report(const slot& done) {
+    if (done.chunk.bytes(false) != 0) with_.how.count(route::file, done.chunk.bytes(false));
+    if (done.chunk.bytes(true) != 0) with_.how.count(route::direct_io, done.chunk.bytes(true));
     if (outermost_) with_.how.stop.advance(done.chunk.payload());
   }
 
@@ -309,6 +310,7 @@ bool transfer_files(file_context& with, plan& pieces) {
     // The CPU is about to use memory that the stream's earlier work may concern.
     if (!with_gpu) with.backend.record_event(false)->synchronize(with.how.stop);
     file_ring(with, alike).run();
+    if (writes) failed_work::note_rewrite(with.work);
     queued = queued || (with_gpu && !writes);
     rest = rest.subspan(alike.size());
   }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/array/view.hpp"
+#include "core/stream/failed_work.hpp"
 #include "core/stream/stream_choice.hpp"
 
 namespace devbuf {
@@ -23,6 +24,8 @@ struct held_memory {
     allocation memory = where.allocate(kind, size, stop);
     array.set_allocated(memory.start, size, kind, where.ordinal);
     keep = std::move(memory.keep);
+    // Pageable memory can be freed before the failure of a transfer into it is listed.
+    failed_work::forget({memory.start, memory.start + size});
   }
 
   // Fills in a new one with the bytes of a file.

@@ -28,7 +28,13 @@ job::job(const stream_parts& on, const options& how)
       stream_error_(on.error),
       anchor_(on.anchor),
       unheard_(how.unheard) {
-  if (how.work) work_ = std::make_unique<request>(std::move(*how.work));
+  if (!how.work) return;
+  if_failed_ = std::make_unique<failed_work>(*how.work);
+  work_ = std::make_unique<request>(std::move(*how.work));
+}
+
+job::~job() {
+  if (work_ && !if_failed_) failed_work::disown(this, "dropping a transfer");
 }
 
 intrusive_ptr<job> job::enqueue(const stream_parts& on, const options& how) {
@@ -42,11 +48,12 @@ intrusive_ptr<job> job::enqueue(const stream_parts& on, const options& how) {
 
   // A job must wait for the GPU work before it, which costs a gate. On a private stream no GPU work
   // is added between two jobs, so only the first needs one, unless this job's call added a wait for
-  // a producer.
-  bool needs_gate = on.queue.is_external() || (self->work_ && !self->work_->producers.empty());
+  // a producer or for an interrupted call.
+  bool needs_gate = on.queue.is_external() || interrupted_calls != 0 ||
+                    (self->work_ && !self->work_->producers.empty());
   on.jobs.push(self->entry_, [&](const queue_entry* before) {
     self->retain();  // for the queue
-    if (self->writes_file()) ++per_process<queued_file_writes>().count;
+    self->delays_exit_ = self->writes_file() && per_process<queued_file_writes>().try_add();
     if (before) ++self->blockers_;
     needs_gate = needs_gate || !before || !before->background ||
                  !static_cast<job*>(before->background)->gated_;
@@ -57,6 +64,14 @@ intrusive_ptr<job> job::enqueue(const stream_parts& on, const options& how) {
   } else {
     self->gated_ = true;
     self->unblock(nullptr);
+  }
+  // The process has already waited for its writes, so it could end at any time after this call.
+  if (self->writes_file() && !self->delays_exit_) {
+    wait_until(never_cancel, [&] {
+      const std::scoped_lock guard(self->lock_);
+      return self->done_;
+    });
+    if (process_exiting) fail(failure::exiting, "the interpreter is exiting");
   }
   return self;
 }
@@ -86,6 +101,8 @@ void job::unblock(const std::exception_ptr& problem) noexcept {
 void job::run() noexcept {
   const auto self = intrusive_ptr<job>::adopt(this);  // the queue's reference
   if (work_) {
+    // A file must not be given, in silence, the bytes that an earlier failure has left unwritten.
+    if (!problem_ && writes_file()) problem_ = failed_work::in_sources(*work_, &stream_error_);
     if (!claim_pageable()) {
       while (phase_ != phase::let_go) std::this_thread::yield();
     } else if (problem_) {
@@ -94,16 +111,35 @@ void job::run() noexcept {
       try {
         move_bytes();
       } catch (...) {
-        if (!cancelled_) problem_ = std::current_exception();
+        if (!stopped_) problem_ = std::current_exception();
       }
     }
-    if (problem_ && unheard_ && writes_file()) {
-      for (open_file* each : work_->files) each->keep_failed(queue_);
-    }
+    if (problem_) list_failure();
     work_->for_each_region([](region& part) { part.keep = {}; });
+  } else if (problem_ && unheard_) {
+    stream_error_.add(problem_);
   }
   finish();
-  if (writes_file()) --per_process<queued_file_writes>().count;
+  if (delays_exit_) --per_process<queued_file_writes>().count;
+}
+
+void job::list_failure() noexcept {
+  std::exception_ptr named = problem_;
+  // Exit itself stops work, and has already said so if that leaves out a write to a file.
+  if (!process_exiting) {
+    failed_work::origin from{&stream_error_, this};
+    if (unheard_) from = {&stream_error_, &stream_error_, stream_error_.next_number()};
+    named = failed_work::add(std::move(if_failed_), *work_, problem_, from);
+  }
+  if (unheard_) stream_error_.add(std::move(named));
+  if (cancelled_) failed_work::acknowledge(this);
+  if (per_process<queued_file_writes>().finished) failed_work::print_untold();
+}
+
+void job::acknowledge(bool by_wait) noexcept {
+  if (by_wait) return stream_error_.acknowledge({problem_, failures_reported_});
+  failed_work::note_raised(problem_);
+  failed_work::hand_over(this);
 }
 
 void job::move_bytes() {
@@ -130,7 +166,8 @@ void job::move_bytes() {
 }
 
 void job::poll() {
-  if (cancelled_) fail(failure::runtime, "cancelled");
+  stopped_ = cancelled_ && work_->touches_pageable();
+  if (stopped_) fail(failure::runtime, "cancelled");
   if (process_exiting) fail(failure::exiting, "the interpreter is exiting");
 }
 
@@ -152,17 +189,18 @@ void job::let_pageable_go() noexcept {
 }
 
 void job::cancel() noexcept {
-  if (!work_ || !work_->touches_pageable() || generation_ != this_generation()) return;
+  if (!work_ || generation_ != this_generation()) return;
   cancelled_ = true;
+  failed_work::acknowledge(this);
+  if (!work_->touches_pageable()) return;
   if (claim_pageable()) let_pageable_go();
   while (phase_ != phase::let_go) std::this_thread::yield();
 }
 
 void job::finish() noexcept {
-  if (problem_ && unheard_) stream_error_.add(problem_, work_.get());
   if (!problem_ || unheard_) {
     // Whoever waits for this job has waited for the earlier ones too.
-    const deferred_error::report earlier = stream_error_.since(known_failures_, !unheard_);
+    const deferred_error::report earlier = stream_error_.since(known_failures_);
     problem_ = earlier.problem;
     failures_reported_ = earlier.upto;
   }

@@ -7,6 +7,7 @@
 
 #include "core/host_copy/workers.hpp"
 #include "core/stream/deferred_error.hpp"
+#include "core/stream/failed_work.hpp"
 #include "core/stream/job_queue.hpp"
 #include "core/stream/pooled_stream.hpp"
 
@@ -38,6 +39,8 @@ class job final : public queued_job, private task, private cancel_token {
   // Call this during a user's call on the stream, which must not be capturing.
   static intrusive_ptr<job> enqueue(const stream_parts& on, const options& how);
 
+  ~job() override;
+
   bool done() override;
   void notify(intrusive_ptr<completion_handler> handler) override;
 
@@ -45,8 +48,9 @@ class job final : public queued_job, private task, private cancel_token {
   // without pageable memory just runs on.
   void cancel() noexcept;
 
-  // Once it is done: how many of the stream's failures its result stands for.
-  deferred_error::count failures_reported() const noexcept { return failures_reported_; }
+  // Call this once its failure has reached the user. `by_wait` says that a wait on the stream has
+  // raised it, rather than a transfer's Future or callback.
+  void acknowledge(bool by_wait) noexcept;
 
  private:
   // A driver callback that tells the job that the GPU work before it is over.
@@ -69,6 +73,7 @@ class job final : public queued_job, private task, private cancel_token {
   void move_bytes();
   bool claim_pageable() noexcept;
   void let_pageable_go() noexcept;
+  void list_failure() noexcept;
   void finish() noexcept;
 
   intrusive_ptr<tracked_queue> queue_;
@@ -79,6 +84,9 @@ class job final : public queued_job, private task, private cancel_token {
   reserved_stream& anchor_;
   bool movable_ = false;  // some of its memory is
   std::unique_ptr<request> work_;
+  std::unique_ptr<failed_work> if_failed_;  // null for a marker, and once it has been listed
+  bool delays_exit_ = false;                // it is counted in queued_file_writes
+  bool stopped_ = false;                    // it has noticed cancel(), which is no failure
   queue_entry entry_{.background = this};
   const bool unheard_;
   const unsigned generation_ = this_generation();

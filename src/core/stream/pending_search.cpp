@@ -16,16 +16,24 @@ dependencies work_touching(std::span<extent> bytes, cancel_token& stop) {
 }
 
 void wait_to_use(std::span<extent> bytes, const dependency& earlier, cancel_token& stop) {
-  try {
-    earlier.wait(stop);
-  } catch (const std::exception&) {  // not Ctrl-C, which must not give way to another error
-    earlier.on->raise_if_unwritten(extent_set(bytes));
-    throw;
-  }
+  wait_until(stop, [&] {
+    try {
+      return earlier.poll();
+    } catch (const std::exception&) {
+      if (!earlier.point->on_device() && !is_fatal(std::current_exception())) return true;
+      raise_if_unwritten(bytes);
+      throw;
+    }
+  });
+}
+
+void raise_if_unwritten(std::span<extent> bytes) {
+  if (failed_work::any()) failed_work::raise_for_use(extent_set(bytes));
 }
 
 void wait_for_work_touching(std::span<extent> bytes, cancel_token& stop) {
   for (const dependency& earlier : work_touching(bytes, stop)) wait_to_use(bytes, earlier, stop);
+  raise_if_unwritten(bytes);
 }
 
 bool wait_for_orphan(int ordinal, cancel_token& stop) {

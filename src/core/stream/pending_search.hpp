@@ -10,11 +10,14 @@ namespace devbuf {
 // The last work on each stream that touches any of the bytes. This may reorder `bytes`.
 dependencies work_touching(std::span<extent> bytes, cancel_token& stop);
 
-// Waits for what work_touching() found on those bytes. A failure that this raises counts as the one
-// report that calls on the bytes get, just as if the work had failed before the search.
+// Waits for what work_touching() found on those bytes. A job's failure is not raised, since it may
+// concern other bytes, so follow this with raise_if_unwritten().
 void wait_to_use(std::span<extent> bytes, const dependency& earlier, cancel_token& stop);
 
-// Searches, and waits for all that is found.
+// Throws, once, if work that failed in the background should have written any of the bytes.
+void raise_if_unwritten(std::span<extent> bytes);
+
+// Searches, waits for all that is found, and raises the failure of work on those bytes.
 void wait_for_work_touching(std::span<extent> bytes, cancel_token& stop);
 
 // An orphan is an allocation that its users have dropped, and that only queued work keeps alive.

@@ -22,7 +22,7 @@ void stream::submit(request& work, cancel_token& stop) {
   if (means_other_context()) [[unlikely]]
     return complete(work, stop);
   // Work that has reached a cpu queue is over on return, so there this thread does the waiting.
-  if (!work.producers.empty())
+  if (!work.producers.empty() || interrupted_calls.load(std::memory_order_relaxed) != 0)
     order_after_producers(work, home.ordinal == cpu_ordinal ? &stop : nullptr);
   // Another library could overtake a job, so only a private stream leaves work to one.
   const bool needs_job = !jobs_.empty() || work.touches_file();
@@ -53,15 +53,24 @@ void stream::submit(request& work, cancel_token& stop) {
 
 bool stream::try_prepared(prepared_plan& work, std::span<const stream_handle> producers,
                           bool completing, cancel_token& stop) {
-  if (!jobs_.empty() || means_other_context()) [[unlikely]]
+  if (!can_skip_ordering() || means_other_context()) [[unlikely]]
     return false;
   if (completing) refuse_wait_in_capture();
   const bool captured = !completing && captured_now();
   for (const stream_handle each : producers) {
     if (!captured) order_after(each, home.ordinal, completing ? &stop : nullptr);
   }
-  run_prepared(work, stop, captured);
-  if (completing) wait_for_holds(stop);
+  const position before = holds_.end();
+  try {
+    run_prepared(work, stop, captured);
+    if (completing) wait_for_holds(stop);
+  } catch (...) {
+    if (!completing) throw;
+    producer_streams theirs;
+    for (const stream_handle each : producers) theirs.push_back({each, home.ordinal});
+    settle_interrupted(before, theirs);
+    throw;
+  }
   return true;
 }
 
@@ -72,11 +81,61 @@ void stream::wait_for_holds(cancel_token& stop) {
 
 void stream::complete(request& work, cancel_token& stop) {
   refuse_wait_in_capture();
-  order_after_producers(work, &stop);
+  const producer_streams producers = order_after_producers(work, &stop);
   jobs_.wait_for_earlier(stop);
   const position before = holds_.end();
-  run(work, stop);
-  if (holds_.end() != before) wait_for_holds(stop);
+  try {
+    run(work, stop);
+    if (holds_.end() != before) wait_for_holds(stop);
+  } catch (...) {
+    settle_interrupted(before, producers);
+    throw;
+  }
+}
+
+// A call without a stream that raises can leave work queued, which its caller has no way to wait
+// for. This waits for it, but not for long, since Ctrl-C must end a wait for a stalled GPU. It then
+// puts the operands' own streams behind that work instead, and later calls do the same for theirs.
+void stream::settle_interrupted(position before, const producer_streams& producers) noexcept {
+  constexpr std::chrono::milliseconds patience(250);
+  const position upto = holds_.end();
+  if (upto == before) return;
+  try {
+    const intrusive_ptr<event> point = fence_for(upto, never_cancel);
+    const auto deadline = std::chrono::steady_clock::now() + patience;
+    wait_until(never_cancel, [&] {
+      return !point || poll(*point, upto) || std::chrono::steady_clock::now() > deadline;
+    });
+    if (!point || holds_.retired() >= upto) return;
+    for (position known = interrupted_upto_;
+         known < upto && !interrupted_upto_.compare_exchange_weak(known, upto);) {
+    }
+    ++interrupted_calls;
+    for (const auto& [handle, ordinal] : producers) {
+      const intrusive_ptr<stream> theirs = back_ends.gpus().stream_for(handle, &device_at(ordinal));
+      if (!theirs->backend().capturing()) theirs->backend().wait_event(*point);
+    }
+  } catch (const std::exception&) {
+    backend().synchronize();
+  }
+}
+
+void stream::order_after_interrupted(request& work, cancel_token* on_host) {
+  std::size_t seen = interrupted_calls;
+  small_vector<extent, 16> spans;
+  work.for_each_region([&](const region& part) { spans.push_back(part.span); });
+  const extent_set bytes(spans);
+  bool any_left = false;
+  for (const auto& each : busy()) {
+    stream& legacy = each->home.default_stream();
+    if (each.get() != &legacy) continue;
+    legacy.collect();
+    if (legacy.holds_.retired() >= legacy.interrupted_upto_) continue;
+    any_left = true;
+    if (legacy.holds_.last_touching(bytes) != 0)
+      order_after(legacy_handle, legacy.home.ordinal, on_host);
+  }
+  if (!any_left) interrupted_calls.compare_exchange_strong(seen, 0);
 }
 
 stream::receipt stream::submit_async(request& work, intrusive_ptr<completion_handler> handler) {
@@ -117,16 +176,21 @@ void stream::retire_completed(const receipt& issued, const std::exception_ptr& p
   if (!problem || is_fatal(problem)) holds_.retire(issued.upto);
 }
 
-void stream::order_after_producers(request& work, cancel_token* on_host) {
+stream::producer_streams stream::order_after_producers(request& work, cancel_token* on_host) {
   if (means_other_context()) follow(*home.record_in_other_context(backend().handle()), on_host);
-  small_vector<std::pair<stream_handle, int>, 4> seen;
+  if (interrupted_calls != 0) [[unlikely]]
+    order_after_interrupted(work, on_host);
+  producer_streams seen;
   for (const producer& each : work.producers) {
     const int ordinal = work.regions(each.side)[each.index].at.ordinal;
-    const std::pair key{each.handle, is_default(each.handle) ? ordinal : 0};
-    if (std::ranges::find(seen, key) != seen.end()) continue;
-    seen.push_back(key);
+    const auto same = [&](const auto& known) {
+      return known.first == each.handle && (known.second == ordinal || !is_default(each.handle));
+    };
+    if (std::ranges::any_of(seen, same)) continue;
+    seen.push_back({each.handle, ordinal});
     order_after(each.handle, ordinal, on_host);
   }
+  return seen;
 }
 
 // Puts this stream behind the work now on `producer`. With `on_host`, the calling thread waits
@@ -251,17 +315,12 @@ small_vector<stream_handle, 2> stream::lasting_streams(bool queued, bool in_jobs
   return handles;
 }
 
-// A failure keeps the stream in the busy list, where calls on the unwritten bytes find it. Once the
-// list has the only reference the stream is let go, and prints the failure instead.
-bool stream::idle() const noexcept {
-  return tracked_queue::idle() && jobs_.empty() && (!error_.has_unwritten() || use_count() == 1);
-}
+bool stream::idle() const noexcept { return tracked_queue::idle() && jobs_.empty(); }
 
 void stream::last_touching(const extent_set& bytes, dependencies& found, cancel_token& stop) {
   if (auto last = jobs_.last_touching(bytes)) {
     found.push_back({intrusive_ptr<tracked_queue>::retain(this), std::move(last), 0});
   }
-  raise_if_unwritten(bytes);
   tracked_queue::last_touching(bytes, found, stop);
 }
 

@@ -30,17 +30,18 @@ class stream final : public tracked_queue {
   void submit(request& work, cancel_token& stop);
 
   // The same for one driver call; `src` is null if it needs no hold. Returns false, having done
-  // nothing, if there are jobs to wait for or a capture is under way.
+  // nothing, if there is other work to wait for or a capture is under way.
   [[gnu::always_inline]] bool try_direct_call(const direct_call& call, operand& dst, operand* src) {
     const bool involves_others = is_external() || dst.producer || (src && src->producer);
-    if (!jobs_.empty() || (involves_others && !order_direct_call(dst, src))) return false;
+    if (!can_skip_ordering() || (involves_others && !order_direct_call(dst, src))) return false;
     run_direct(call, dst, src);
     return true;
   }
 
   // Queues a prepared plan of this GPU behind `producers`, which are streams of the same GPU. It
   // works under capture too. If `completing`, it waits until the work is over. Returns false,
-  // having done nothing, if there are jobs or the handle means another context's stream.
+  // having done nothing, if there is other work to wait for or the handle means another context's
+  // stream.
   bool try_prepared(prepared_plan& work, std::span<const stream_handle> producers, bool completing,
                     cancel_token& stop);
 
@@ -79,9 +80,6 @@ class stream final : public tracked_queue {
   // would overtake them, so this also waits for those unless `stop` is null.
   stream_handle give_out(cancel_token* stop);
 
-  // Call this once the failure that notify_when_done() signalled has reached the user.
-  void acknowledge(deferred_error::count failures) noexcept { error_.acknowledge(failures); }
-
   // For work on movable memory. Gives streams that are never destroyed, and on which an event that
   // is recorded from now on comes after this stream's work so far: what is on the device queue if
   // `queued`, and what jobs have queued by then if `in_jobs`. PyTorch's allocator is told of them.
@@ -90,22 +88,30 @@ class stream final : public tracked_queue {
   // Whether this is a default stream, but its handle means another one on the calling thread.
   bool means_other_context() { return is_default_ && home.other_context_is_current(); }
 
-  // The GIL may be held.
+  // The GIL may be held for these two.
   bool has_jobs() const noexcept { return !jobs_.empty(); }
+  bool has_failure() const noexcept { return error_.pending(); }
 
   bool idle() const noexcept override;
   void last_touching(const extent_set& bytes, dependencies& found, cancel_token& stop) override;
-  void raise_if_unwritten(const extent_set& bytes) override { error_.raise_if_unwritten(bytes); }
 
  private:
+  // Each is a handle, and the GPU that it is on.
+  using producer_streams = small_vector<std::pair<stream_handle, int>, 4>;
+
   intrusive_ptr<job> enqueue(const job::options& how) {
     return job::enqueue({*this, jobs_, error_, anchor_}, how);
+  }
+  bool can_skip_ordering() const noexcept {
+    return jobs_.empty() && interrupted_calls.load(std::memory_order_relaxed) == 0;
   }
   bool order_direct_call(const operand& dst, const operand* src);
   bool over_now();
   void wait_for_holds(cancel_token& stop);
+  void settle_interrupted(position before, const producer_streams& producers) noexcept;
+  void order_after_interrupted(request& work, cancel_token* on_host);
   void refuse_wait_in_capture();
-  void order_after_producers(request& work, cancel_token* on_host);
+  producer_streams order_after_producers(request& work, cancel_token* on_host);
   void follow(event& point, cancel_token* on_host);
   void order_after(stream_handle producer, int ordinal, cancel_token* on_host);
 
@@ -114,7 +120,8 @@ class stream final : public tracked_queue {
   // Stands in for this stream where that might be destroyed, and runs its jobs on movable memory.
   reserved_stream anchor_;
   const bool is_default_ = home.ordinal != cpu_ordinal && is_default(backend().handle());
-  std::atomic<bool> just_signalled_{false};  // see done()
+  std::atomic<bool> just_signalled_{false};    // see done()
+  std::atomic<position> interrupted_upto_{0};  // after the holds of the last interrupted call
 };
 
 }  // namespace devbuf

@@ -76,9 +76,6 @@ class tracked_queue : public pending_work {
   // Adds the last pending work that touches any of the bytes, if there is some.
   virtual void last_touching(const extent_set& bytes, dependencies& found, cancel_token& stop);
 
-  // Throws, once only, if work that failed in the background should have written any of the bytes.
-  virtual void raise_if_unwritten(const extent_set& /*bytes*/) {}
-
   // The position after the newest hold that passes `test(object or null, bytes)`, or else 0.
   template <class Test>
   position last_hold(Test test) {

@@ -7,6 +7,7 @@
 #include "core/base/deferred_release.hpp"
 #include "core/base/tuning.hpp"
 #include "core/stream/exportable.hpp"
+#include "core/stream/failed_work.hpp"
 
 namespace devbuf::cuda {
 namespace {
@@ -53,7 +54,10 @@ class allocator::block final : public exportable, private deferred_release {
   block* next = nullptr;
 
  private:
-  void unused() noexcept override { memory.start != 0 ? source_.put(*this) : delete this; }
+  void unused() noexcept override {
+    failed_work::forget({aligned_start(), aligned_start() + size});
+    memory.start != 0 ? source_.put(*this) : delete this;
+  }
 
   void clean_up() noexcept override {
     release_in(source_.context_, "freeing memory", [&] { source_.resource_.deallocate(memory); });

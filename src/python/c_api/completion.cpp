@@ -86,7 +86,7 @@ void completion::advance() noexcept {
 void completion::deliver() noexcept {
   stream_->retire_completed(issued_, problem_);
   // A transfer's callback reports the stream's failures too, but only a wait acknowledges them.
-  if (is_wait_ && issued_.queued) stream_->acknowledge(issued_.queued->failures_reported());
+  if (problem_ && issued_.queued) issued_.queued->acknowledge(is_wait_);
   devbuf_error details = DEVBUF_ERROR_INIT;
   const devbuf_status status = c_entry(operation_, &details, [&] {
     if (problem_) std::rethrow_exception(problem_);

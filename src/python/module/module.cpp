@@ -65,7 +65,7 @@ void populate(PyObject* module) {
       {}};
   check(PyModule_AddFunctions(module, functions));
   check(PyModule_AddStringConstant(module, "__version__", DEVBUF_VERSION));
-  install_process_hooks();
+  install_process_hooks(module);
 }
 
 int execute(PyObject* module) noexcept {

@@ -34,6 +34,34 @@ PyObject* arm(PyObject* capsule, PyObject* /*unused*/) {
   return none().release();
 }
 
+PyObject* finish_file_writes(PyObject* /*module*/, PyObject* /*unused*/) {
+  without_gil([](cancel_token&) { reaper::finish_file_writes(); });
+  return none().release();
+}
+
+// A child of multiprocessing may end without running the atexit handlers. It either imports devbuf
+// itself or is forked from a process that has, and multiprocessing is loaded by either time.
+PyObject* watch_children(PyObject* /*unused*/, PyObject* /*unused*/) {
+  if (!loaded_module("multiprocessing.util")) return none().release();
+  return park_on_exit([] { return PyImport_ImportModule("devbuf._children"); });
+}
+
+void install_child_hooks(PyObject* module) {
+  static PyMethodDef functions[] = {
+      {"_finish_file_writes", finish_file_writes, METH_NOARGS,
+       "_finish_file_writes($module, /)\n--\n\nDoes what exit does for queued writes to files."},
+      {}};
+  check(PyModule_AddFunctions(module, functions));
+  static PyMethodDef before_fork{"_watch_children", watch_children, METH_NOARGS, nullptr};
+  const ref hook = steal(PyCFunction_New(&before_fork, nullptr));
+  const ref keywords = steal(PyDict_New());
+  set_item(keywords, "before", hook);
+  const ref posix = steal(PyImport_ImportModule("posix"));
+  steal(PyObject_Call(attribute(posix.get(), "register_at_fork").get(), steal(PyTuple_New(0)).get(),
+                      keywords.get()));
+  call(hook.get());
+}
+
 void in_forked_child() {
   reaper::after_fork();
   shared_memory::after_fork();
@@ -59,7 +87,8 @@ void connect_back_ends() {
   observation::configure(switched_on("DEVBUF_TRACE", false), cuda::nvtx_ranges());
 }
 
-void install_process_hooks() {
+void install_process_hooks(PyObject* module) {
+  install_child_hooks(module);
   static PyMethodDef at_exit{"_prepare_to_stop", arm, METH_NOARGS, nullptr};
   const ref capsule = steal(PyCapsule_New(&at_exit, nullptr, nullptr));
   const ref atexit = steal(PyImport_ImportModule("atexit"));

@@ -70,7 +70,10 @@ ref open_buffer(class_state owner_class, PyObject* file, PyObject* mode, PyObjec
     read_open_file(file, how);
   }
   fresh<buffer_object> made(owner_class.module);
-  without_gil([&](cancel_token&) { made->open(how); });
+  without_gil([&](cancel_token& stop) {
+    how.stop = &stop;
+    made->open(how);
+  });
   return made;
 }
 

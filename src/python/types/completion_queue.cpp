@@ -3,6 +3,8 @@
 #include <sys/eventfd.h>
 #include <unistd.h>
 
+#include <memory>
+#include <tuple>
 #include <vector>
 
 #include "python/objects/streams.hpp"
@@ -108,6 +110,33 @@ bool watch(completion_queue_object& self, PyObject* key, PyObject* target) {
 
 void cancel_wait(completion_queue_object& self, PyObject* key) { self.cancel(to_size(key, "key")); }
 
+// What acknowledge() needs to know of a wait that has failed. It keeps the job, whose failure is
+// printed if this is dropped first.
+struct failed_wait {
+  static constexpr const char* capsule_name = "devbuf.failed_wait";
+
+  completion_queue_object::wait over;
+  std::exception_ptr problem;
+
+  ref to_capsule() const {
+    auto kept = std::make_unique<failed_wait>(*this);
+    ref capsule = steal(PyCapsule_New(kept.get(), capsule_name, [](PyObject* dying) {
+      delete static_cast<failed_wait*>(PyCapsule_GetPointer(dying, capsule_name));
+    }));
+    std::ignore = kept.release();
+    return capsule;
+  }
+};
+
+void acknowledge(completion_queue_object& /*self*/, PyObject* receipt) {
+  const auto* const failed =
+      static_cast<failed_wait*>(PyCapsule_GetPointer(receipt, failed_wait::capsule_name));
+  if (!failed) throw python_error{};
+  const intrusive_ptr<job>& queued = failed->over.receipt.queued;
+  queued ? queued->acknowledge(!failed->over.is_transfer)
+         : failed_work::note_raised(failed->problem);
+}
+
 ref drain(completion_queue_object& self) {
   ref finished = steal(PyList_New(0));
   const auto news = buffer_of(self).peek();
@@ -116,10 +145,11 @@ ref drain(completion_queue_object& self) {
     if (over == self.waits.end()) continue;
     const completion_queue_object::wait& wait = over->second;
     wait.on->retire_completed(wait.receipt, problem);
-    const std::size_t failures = wait.receipt.queued ? wait.receipt.queued->failures_reported() : 0;
+    ref receipt = problem ? failed_wait{wait, problem}.to_capsule() : none();
     ref outcome = problem ? exception_from(*self.module, wait.operation, problem) : none();
-    check(PyList_Append(finished.get(),
-                        tuple_of(key, std::move(outcome), is_fatal(problem), failures).get()));
+    check(PyList_Append(
+        finished.get(),
+        tuple_of(key, std::move(outcome), is_fatal(problem), std::move(receipt)).get()));
   }
   // Forget the messages only now that nothing can fail. Otherwise a Future might never be told.
   for (const completion_buffer::message& each : news) self.waits.erase(each.key);
@@ -151,7 +181,9 @@ void add_completion_queue_type(PyObject* module) {
           "Makes sure that a transfer leaves its pageable memory alone.">(),
       def<"CompletionQueue.drain($self, /)", drain,
           "For each wait that has ended: its key, its exception or None, whether that is a\n"
-          "device fault, and the number to give to Stream._acknowledge.">(),
+          "device fault, and a receipt for acknowledge().">(),
+      def<"CompletionQueue.acknowledge($self, /, obj)", acknowledge,
+          "Takes a receipt whose failure a Future now has, or an await is raising.">(),
       {}};
   add_type<completion_queue_object>(
       module, "devbuf._native.CompletionQueue",

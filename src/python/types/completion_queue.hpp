@@ -15,6 +15,7 @@ struct completion_queue_object : instance {
 
   struct wait {
     const char* operation = "await";
+    bool is_transfer = false;
     intrusive_ptr<stream> on;
     stream::receipt receipt;
   };
@@ -31,6 +32,7 @@ struct completion_queue_object : instance {
       without_gil([&](cancel_token&) { start(pending, std::move(handler)); });
     } catch (...) {
       waits.erase(key);
+      failed_work::note_raised(std::current_exception());
       throw;
     }
     return pending.receipt.over && waits.erase(key) != 0;

@@ -106,6 +106,7 @@ ref start(cursor_object& self, completion_queue_object& completion_queue, PyObje
       const resident_scope resident(work);
       const int ordinal = locate(work, self.choice);
       pending.operation = name;
+      pending.is_transfer = true;
       pending.on = self.choice.given() ? self.choice.resolve(ordinal) : self.own.on(ordinal);
       pending.receipt = taken == 0 ? stream::receipt{.over = true}
                                    : pending.on->submit_async(work, std::move(handler));

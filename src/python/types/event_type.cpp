@@ -5,12 +5,23 @@
 namespace devbuf::python {
 namespace {
 
+// Returns `ask(cancel token)`, without the GIL. A failure that it raises is not printed later.
+template <class Ask>
+auto ask_event(const Ask& ask) {
+  try {
+    return without_gil(ask);
+  } catch (const std::exception&) {
+    failed_work::note_raised(std::current_exception());
+    throw;
+  }
+}
+
 void synchronize_event(event_object& self) {
-  without_gil([&](cancel_token& stop) { self.recorded.wait(stop); });
+  ask_event([&](cancel_token& stop) { self.recorded.wait(stop); });
 }
 
 bool done(event_object& self) {
-  return without_gil([&](cancel_token&) { return self.recorded.poll(); });
+  return ask_event([&](cancel_token&) { return self.recorded.poll(); });
 }
 
 double elapsed(event_object& self, PyObject* other) {
@@ -23,7 +34,7 @@ double elapsed(event_object& self, PyObject* other) {
     fail(failure::value, "the events are on ", device_label(self.recorded.on->home.ordinal),
          " and ", device_label(later->recorded.on->home.ordinal), ", whose clocks differ");
   }
-  return without_gil([&](cancel_token& stop) {
+  return ask_event([&](cancel_token& stop) {
     self.recorded.wait(stop);
     later->recorded.wait(stop);
     return self.recorded.point->seconds_until(*later->recorded.point);

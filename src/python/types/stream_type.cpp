@@ -47,11 +47,6 @@ void wait(stream_object& self, PyObject* other) {
   without_gil([&](cancel_token& stop) { self.choice.wait_for(earlier, stop); });
 }
 
-void acknowledge(stream_object& self, PyObject* failures) {
-  // Only a stream that devbuf made can have failures of its own.
-  if (self.keep) self.keep->acknowledge(to_size(failures, "failures"));
-}
-
 stream_handle give_out(stream_object& self) {
   return without_gil([&](cancel_token& stop) { return self.choice.give_out(stop); });
 }
@@ -121,8 +116,6 @@ void add_stream_type(PyObject* module) {
           "An Event that is done once the work queued so far is.">(),
       def<"Stream.wait($self, /, event_or_stream)", wait,
           "Puts later work behind an event, or behind a stream's work so far.">(),
-      def<"Stream._acknowledge($self, /, failures)", acknowledge,
-          "Notes that an await has raised this many of the background failures.">(),
       def<"Stream.__cuda_stream__($self, /)", protocol,
           "The (version, handle) that other libraries ask for.">(),
       {}};
