@@ -158,6 +158,10 @@ CUresult cuDeviceGet(CUdevice* device, int ordinal) {
   });
 }
 
+CUresult cuDeviceCanAccessPeer(int* can, CUdevice from, CUdevice to) {
+  return api(__func__, none, [&] { *can = from != to ? setting("PEERS", 1) : 0; });
+}
+
 CUresult cuDeviceGetName(char* name, int size, CUdevice device) {
   return api(__func__, none,
              [&] { std::snprintf(name, static_cast<std::size_t>(size), "Test GPU %d", device); });

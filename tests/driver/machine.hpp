@@ -147,6 +147,7 @@ struct machine {
 
   std::map<CUdeviceptr, allocation> allocations;
   std::map<CUmemGenericAllocationHandle, physical_pages> physical;
+  bool pool_open_to_peer[2] = {};
   int reservations = 0;
   std::size_t capacity = std::size_t{8} << 30;
   std::set<CUstream> streams;

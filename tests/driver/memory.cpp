@@ -237,8 +237,19 @@ CUresult cuMemPoolCreate(CUmemoryPool* pool, const CUmemPoolProps* properties) {
 
 CUresult cuMemPoolGetAccess(CUmemAccess_flags* flags, CUmemoryPool pool, CUmemLocation* from) {
   return api(__func__, none, [&] {
-    const bool own = reinterpret_cast<CUcontext>(pool)->device == from->id;
-    *flags = own ? CU_MEM_ACCESS_FLAGS_PROT_READWRITE : CU_MEM_ACCESS_FLAGS_PROT_NONE;
+    const int home = reinterpret_cast<CUcontext>(pool)->device;
+    const bool open = home == from->id || the_machine().pool_open_to_peer[home];
+    *flags = open ? CU_MEM_ACCESS_FLAGS_PROT_READWRITE : CU_MEM_ACCESS_FLAGS_PROT_NONE;
+  });
+}
+
+CUresult cuMemPoolSetAccess(CUmemoryPool pool, const CUmemAccessDesc* access,
+                            std::size_t /*count*/) {
+  return api(__func__, none, [&] {
+    const int home = reinterpret_cast<CUcontext>(pool)->device;
+    if (setting("PEERS", 1) == 0 || access->location.id == home)
+      reject(CUDA_ERROR_INVALID_DEVICE, "access for a GPU that is no peer");
+    the_machine().pool_open_to_peer[home] = access->flags == CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
   });
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <atomic>
 #include <cstddef>
 #include <optional>
 #include <string>
@@ -79,6 +80,11 @@ class device : immovable {
   // For the cpu: whether a container's limit leaves room for so many more bytes. The system would
   // allocate them anyway, and kill the process as they were touched.
   virtual bool within_limit(std::size_t /*size*/) { return true; }
+
+  // Memory from a pool is closed to other GPUs, whatever peer access a library has enabled. Opening
+  // it makes each allocation slower, so that is left until some of it is exported.
+  std::atomic<bool> closed_to_peers{false};
+  virtual void open_to_peers() {}
 
   virtual gpu_uuid uuid() { return {}; }
   virtual int numa_node() { return no_node; }

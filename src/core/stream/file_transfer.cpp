@@ -148,6 +148,8 @@ class file_ring final : private chunk_source, immovable {
       transfer_files(with_, *moves);  // the reading half of a copy between files
     } else if (with_.backend.execute(with_.holder, *moves, with_.how)) {
       of.moved = with_.backend.record_event(false);
+      // A callback may free a tensor at any moment, and PyTorch knows only the caller's stream.
+      if (with_.follower) with_.follower->wait_event(*of.moved);
     }
   }
 

@@ -12,6 +12,7 @@ struct file_context {
   tracked_queue& holder;
   const execution& how;
   bool in_job;
+  device_queue* follower;  // null, or the queue that `backend` stands in for
   // Staging that the GPU may still be using. The caller gives it to `holder`, after an error too.
   small_vector<intrusive_ptr<ref_counted>, 8> leases;
   std::size_t rings = 0;  // how many are running, one inside the other

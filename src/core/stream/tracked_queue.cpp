@@ -105,9 +105,9 @@ void tracked_queue::hold_operands(request& work, bool movable) {
 }
 
 bool tracked_queue::execute_with_files(const request& work, plan& pieces, const execution& how,
-                                       manner way) {
+                                       manner way, device_queue* follower) {
   check_file_sizes(work, pieces);
-  file_context with{work, *backend_, *this, how, way == manner::for_job, {}};
+  file_context with{work, *backend_, *this, how, way == manner::for_job, follower, {}};
   bool queued = false;
   try {
     if (pieces.first) transfer_files(with, *pieces.first);
@@ -130,7 +130,7 @@ bool tracked_queue::execute_with_files_aside(const request& work, plan& pieces,
   aside.backend().wait_event(*backend_->record_event(false));
   std::exception_ptr problem;
   try {
-    aside.execute_with_files(work, pieces, how, manner::in_call);
+    aside.execute_with_files(work, pieces, how, manner::in_call, backend_.get());
   } catch (...) {
     problem = std::current_exception();
   }

@@ -22,6 +22,7 @@ class gpu final : public cuda_device {
   device_report report() override;
   device_usage stats() override;
   void trim() override;
+  void open_to_peers() override { open().pool.open_to_peers(); }
   gpu_uuid uuid() override;
   int numa_node() override { return open().ctx.numa_node; }
   allocation allocate(memory_kind kind, std::size_t size, cancel_token& stop) override;

@@ -25,6 +25,24 @@ class context : immovable {
   // In a forked child the driver must not be called, not even to free.
   bool inherited() const noexcept { return generation_ != this_generation(); }
 
+  // Calls `grant(access)`, which returns the driver's result, for each other GPU that can reach this
+  // one's memory. A GPU without NVSwitch has at most eight peers, so the driver may refuse some.
+  template <class Grant>
+  void grant_to_peers(Grant grant) const {
+    int count = 0;
+    driver.device_count(&count);
+    for (int peer = 0; peer < count; ++peer) {
+      int reaches = 0;
+      if (peer != ordinal) driver.can_access_peer(&reaches, peer, ordinal);
+      if (reaches == 0) continue;
+      const CUresult result =
+          grant({{CU_MEM_LOCATION_TYPE_DEVICE, peer}, CU_MEM_ACCESS_FLAGS_PROT_READWRITE});
+      if (result != CUDA_ERROR_TOO_MANY_PEERS && result != CUDA_ERROR_NOT_SUPPORTED &&
+          result != CUDA_ERROR_INVALID_DEVICE && result != CUDA_ERROR_PEER_ACCESS_UNSUPPORTED)
+        check(result, "opening memory to another GPU");
+    }
+  }
+
   int ordinal;
   CUcontext handle = nullptr;
   int architecture;  // the compute capability, as 10 * major + minor

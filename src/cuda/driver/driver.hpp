@@ -20,6 +20,7 @@ namespace devbuf::cuda {
   X(device_memory, cuDeviceTotalMem, 3020)                           \
   X(device_uuid, cuDeviceGetUuid, 11040)                             \
   X(device_bus_id, cuDeviceGetPCIBusId, 4010)                        \
+  X(can_access_peer, cuDeviceCanAccessPeer, 4000)                    \
   X(retain_primary, cuDevicePrimaryCtxRetain, 7000)                  \
   X(current_context, cuCtxGetCurrent, 4000)                          \
   X(push_context, cuCtxPushCurrent, 4000)                            \
@@ -51,6 +52,7 @@ namespace devbuf::cuda {
   X(set_mapping_access, cuMemSetAccess, 10020)                       \
   X(mapping_access, cuMemGetAccess, 10020)                           \
   X(pool_access, cuMemPoolGetAccess, 11020)                          \
+  X(set_pool_access, cuMemPoolSetAccess, 11020)                      \
   X(create_pool, cuMemPoolCreate, 11020)                             \
   X(alloc_pooled, cuMemAllocFromPoolAsync, 11020)                    \
   X(free_pooled, cuMemFreeAsync, 11020)                              \

@@ -24,7 +24,7 @@ struct gpu_resources {
   kernels::kernel_set kernels{ctx};
 
   plain_resource plain{ctx};
-  pool_resource pool{ctx};
+  pool_resource pool{ctx, home};
   pinned_resource pinned{ctx};
   managed_resource managed{ctx};
   memory_resource& on_device = ctx.has_pools ? static_cast<memory_resource&>(pool) : plain;

@@ -64,6 +64,17 @@ void pool_resource::open() {
   properties.allocType = CU_MEM_ALLOCATION_TYPE_PINNED;
   properties.location = {CU_MEM_LOCATION_TYPE_DEVICE, context_.ordinal};
   driver.create_pool(&pool_, &properties);
+  home_.closed_to_peers = back_ends.gpus().count() > 1;
+}
+
+void pool_resource::open_to_peers() {
+  const relaxed_capture_scope scope(context_);
+  const std::scoped_lock guard(opening_);
+  if (!home_.closed_to_peers) return;
+  context_.grant_to_peers([&](const CUmemAccessDesc& access) {
+    return driver.set_pool_access.attempt(pool_, &access, std::size_t{1});
+  });
+  home_.closed_to_peers = false;
 }
 
 allocation pinned_resource::allocate(std::size_t size) {

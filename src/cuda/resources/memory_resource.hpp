@@ -36,17 +36,22 @@ class plain_resource final : public memory_resource {
   void deallocate(const allocation& memory) override { driver.free(memory.start); }
 };
 
-// Device memory from a pool of the driver's. `opening_` guards the pool's creation.
+// Device memory from a pool of the driver's. `opening_` guards the pool's creation and access.
 class pool_resource final : public memory_resource {
  public:
-  explicit pool_resource(const context& owner_context) noexcept : memory_resource(owner_context) {}
+  pool_resource(const context& owner_context, device& home) noexcept
+      : memory_resource(owner_context), home_(home) {}
   allocation allocate(std::size_t size) override;
   void deallocate(const allocation& memory) override;
   bool frees_at_once() const noexcept override { return true; }
 
+  // See device::open_to_peers. It needs no scope.
+  void open_to_peers();
+
  private:
   void open();
 
+  device& home_;
   std::mutex opening_;
   CUmemoryPool pool_ = nullptr;
   CUstream stream_ = nullptr;  // carries nothing else, so waiting for it takes no time

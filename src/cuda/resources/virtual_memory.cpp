@@ -74,6 +74,10 @@ class virtual_memory final : public mapping, private deferred_release {
     mapped_ = true;
     const CUmemAccessDesc access{properties_.location, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
     driver.set_mapping_access(bytes_.low, bytes_.size(), &access, std::size_t{1});
+    // Such memory is made to be exported, and it is mapped too seldom for the cost to matter.
+    context_.grant_to_peers([&](const CUmemAccessDesc& peer) {
+      return driver.set_mapping_access.attempt(bytes_.low, bytes_.size(), &peer, std::size_t{1});
+    });
   }
 
   // It takes both steps even if the first fails.

@@ -5,41 +5,45 @@ from __future__ import annotations
 import itertools
 import json
 from collections import Counter
-from collections.abc import Callable
 from typing import Any
 
 MOST_NESTING = 64
-_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}:'))
 _DEPTH_CHANGES = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 
-Pairs = list[tuple[str, object]]
 
-
-def parse_json(text: bytes, hook: Callable[[Pairs], object] | None = None) -> dict[str, Any]:
-    _check_nesting(text)
+def parse_json(text: bytes) -> dict[str, Any]:
+    """Refuses deep nesting, a key that an object has twice, and anything but an object."""
+    structure = _structure_of(text)
+    # The parser recurses, and under a raised recursion limit it could overflow the stack.
+    steps = memoryview(structure.translate(_DEPTH_CHANGES, b":")).cast("b")
+    if MOST_NESTING + 1 in itertools.accumulate(steps):
+        raise ValueError(f"its JSON is nested more than {MOST_NESTING} deep")
     try:
-        parsed = json.loads(text.decode(), object_pairs_hook=hook or without_repeats)
+        parsed = json.loads(text.decode())
+        # Each key has a colon. A hook would triple the time, so it runs only if a key is missing
+        # from the first two levels.
+        if type(parsed) is dict and structure.count(b":") != len(parsed) + sum(
+            [len(it) for it in parsed.values() if type(it) is dict]
+        ):
+            json.loads(text.decode(), object_pairs_hook=_refuse_repeats)
     except ValueError as problem:
         raise ValueError(f"its JSON is damaged: {problem}") from None
     return as_dict(parsed, "its JSON")
 
 
-def _check_nesting(text: bytes) -> None:
-    """The parser recurses, and under a raised recursion limit it could overflow the stack."""
+def _structure_of(text: bytes) -> bytes:
+    """The brackets, braces and colons that are outside strings."""
     if b"\\" in text:
         text = text.replace(b"\\\\", b"").replace(b'\\"', b"")
-    marks = text.translate(_DEPTH_CHANGES, _NOT_STRUCTURE).replace(b'""', b"")
-    outside_strings = b"".join(marks.split(b'"')[::2])
-    if MOST_NESTING + 1 in itertools.accumulate(memoryview(outside_strings).cast("b")):
-        raise ValueError(f"its JSON is nested more than {MOST_NESTING} deep")
+    marks = text.translate(None, _NOT_STRUCTURE).replace(b'""', b"")
+    return b"".join(marks.split(b'"')[::2])
 
 
-def without_repeats(pairs: Pairs) -> dict[str, object]:
-    members = dict(pairs)
-    if len(members) != len(pairs):
+def _refuse_repeats(pairs: list[tuple[str, object]]) -> None:
+    if len(dict(pairs)) != len(pairs):
         name, _ = Counter(name for name, _ in pairs).most_common(1)[0]
         raise ValueError(f"it has {name!r} twice")
-    return members
 
 
 def as_dict(value: object, what: str) -> dict[str, Any]:

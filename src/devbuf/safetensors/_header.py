@@ -5,14 +5,17 @@ A file is a little-endian u64, that many bytes of JSON, and then the tensors, en
 
 from __future__ import annotations
 
+import contextlib
+import gc
 import json
+import operator
 import reprlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from devbuf._checkpoints.folders import PICKLE
 from devbuf._checkpoints.index import LFS_POINTER, LFS_REMEDY
-from devbuf._checkpoints.strict_json import Pairs, as_dict, parse_json, without_repeats
+from devbuf._checkpoints.strict_json import as_dict, parse_json
 from devbuf._native import Array, Buffer
 
 MOST_HEADER_BYTES = 100_000_000
@@ -66,47 +69,47 @@ IMPOSTORS = {
     bytes(8): "it starts with zeros, as an unfinished download or save does",
 }
 
-_Entry = tuple[int, int, str, tuple[int, ...]]  # begin, end, dtype, shape
+_Entry = tuple[int, int, str, str, list[int]]  # begin, end, name, dtype, shape
 
 
-def _entry_or_dict(pairs: Pairs) -> object:
-    """Turns a sound entry into a tuple during the parse.
-
-    The garbage collector soon forgets such tuples. Thousands of dicts and lists would set off a
-    full collection, which takes 90 ms once PyTorch is imported.
-    """
-    members = without_repeats(pairs)
+@contextlib.contextmanager
+def _without_collections() -> Iterator[None]:
+    """The parse makes three short-lived containers for each tensor. They would set off a full
+    garbage collection, which takes 90 ms once PyTorch is imported."""
+    was_on = gc.isenabled()
     try:
-        return _read_entry(members)
-    except ValueError:
-        return members
+        gc.disable()
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
+@_without_collections()
 def read(file: Buffer) -> tuple[dict[str, Array], dict[str, str]]:
     """The tensors in the order of their bytes, and the metadata."""
     start = 8 + _header_length(file)
-    header = parse_json(file[8:start].tobytes(), _entry_or_dict)
+    header = parse_json(file[8:start].tobytes())
     stored = header.pop(METADATA, None)
     metadata = {} if stored is None else as_dict(stored, METADATA)
     if not all(type(value) is str for value in metadata.values()):
         raise ValueError(f"{METADATA} has a value that is not a string")
 
-    for name, entry in header.items():
-        try:
-            if type(entry) is not tuple:
-                _read_entry(entry)  # which says what is wrong with it
-        except ValueError as problem:
-            raise ValueError(f"tensor {name!r}: {problem}") from None
-    names = sorted(header, key=lambda name: header[name][:2])
-    _check_tiling(names, header, start, file.nbytes)
+    entries = []
+    try:
+        for name, entry in header.items():
+            entries.append(_read_entry(name, entry))
+    except ValueError as problem:
+        raise ValueError(f"tensor {name!r}: {problem}") from None
+    entries.sort(key=operator.itemgetter(0, 1))
+    _check_tiling(entries, start, file.nbytes)
 
     data, tensors = file[start:], {}
-    for name in names:
-        begin, end, dtype, shape = header[name]
-        try:
+    try:
+        for begin, end, name, dtype, shape in entries:
             tensors[name] = data[begin:end].view(dtype, shape)
-        except (ValueError, OverflowError):  # only an empty tensor can get this far
-            raise ValueError(f"tensor {name!r}: its shape is too large") from None
+    except (ValueError, OverflowError):  # only an empty tensor can get this far
+        raise ValueError(f"tensor {name!r}: its shape is too large") from None
     return tensors, metadata
 
 
@@ -141,7 +144,7 @@ def _cut_short(size: int, needed: str) -> ValueError:
     )
 
 
-def _read_entry(entry: Any) -> _Entry:
+def _read_entry(name: str, entry: Any) -> _Entry:
     try:
         code, shape, offsets = entry["dtype"], entry["shape"], entry["data_offsets"]
     except KeyError as field:
@@ -165,13 +168,12 @@ def _read_entry(entry: Any) -> _Entry:
         raise ValueError(f"its data_offsets {reprlib.repr(offsets)} are not two sizes")
     if end - begin != nbytes:
         raise ValueError(f"its type and shape need {nbytes:,} bytes, but it has {end - begin:,}")
-    return begin, end, dtype, tuple(shape)
+    return begin, end, name, dtype, shape
 
 
-def _check_tiling(names: list[str], entries: dict[str, _Entry], start: int, size: int) -> None:
+def _check_tiling(entries: list[_Entry], start: int, size: int) -> None:
     position = 0
-    for name in names:
-        begin, end, _, _ = entries[name]
+    for begin, end, name, _, _ in entries:
         if begin != position:
             fault = "overlaps the one before it" if begin < position else "comes after a gap"
             raise ValueError(f"tensor {name!r} {fault}")

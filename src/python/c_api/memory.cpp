@@ -6,6 +6,7 @@
 #include "python/binding/gil.hpp"
 #include "python/c_api/pieces.hpp"
 #include "python/c_api/table.hpp"
+#include "python/objects/memory_object.hpp"
 #include "python/types/devices.hpp"
 
 namespace devbuf::python::c_api {
@@ -119,7 +120,7 @@ devbuf_status inspect(const devbuf_memory* memory, devbuf_info* result,
                       .shape = array.shape.data(),
                       .strides = array.strides.data()};
     dtype_name(array.type).copy(found.dtype, sizeof found.dtype - 1);
-    if (memory->keep) memory->keep->note_export();
+    if (memory->keep) prepare_export(array, *memory->keep);
     *result = found;
   });
 }

@@ -110,10 +110,21 @@ memory_object::exported memory_object::begin_export(const export_order& order) {
   return result;
 }
 
+void prepare_export(const view& array, ref_counted& keep) {
+  keep.note_export();
+  gpu_platform* const gpus =
+      array.kind == memory_kind::device ? back_ends.gpus_if_started() : nullptr;
+  if (!gpus || !gpus->at(array.ordinal).closed_to_peers) [[likely]]
+    return;
+  const auto open = [&](cancel_token&) { gpus->at(array.ordinal).open_to_peers(); };
+  if (has_gil()) return without_gil(open);
+  open(never_cancel);
+}
+
 address memory_object::give_pointer() {
   check_has_address(failure::buffer);
   suspendable::check_resident(array.span());
-  if (holder()) keep->note_export();
+  if (holder()) prepare_export(array, *keep);
   return array.data;
 }
 

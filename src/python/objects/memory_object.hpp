@@ -112,4 +112,7 @@ struct array_object : memory_object {
 // __array__, so that NumPy does not quietly wrap device memory as an array of one object.
 PyMethodDef numpy_method() noexcept;
 
+// Call this, with or without the GIL, before another library learns the address of the memory.
+void prepare_export(const view& array, ref_counted& keep);
+
 }  // namespace devbuf::python

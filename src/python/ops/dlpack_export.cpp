@@ -134,7 +134,7 @@ intrusive_ptr<ref_counted> copy_for(memory_object& self, dl_device where, view& 
   copy.data = memory.start;
   copy.measure();
   read_into(self, {&copy, memory.keep});
-  if (memory.keep) memory.keep->note_export();
+  if (memory.keep) prepare_export(copy, *memory.keep);
   return std::move(memory.keep);
 }
 

@@ -1,0 +1,50 @@
+"""Another library's kernel on a second GPU must be able to reach exported memory."""
+
+import pytest
+
+from support import output_of
+
+CLOSED, OPEN = "0", "3"
+
+
+@pytest.mark.parametrize(
+    ("export", "peers", "expected"),
+    [
+        ("buffer.tobytes()", "1", CLOSED),
+        ("buffer.ptr", "1", OPEN),
+        ("buffer.view('u1')[1:].__dlpack__()", "1", OPEN),
+        ("buffer.__cuda_array_interface__", "1", OPEN),
+        ("devbuf.Buffer(8, 'cpu').__dlpack__(dl_device=(2, 0))", "1", OPEN),
+        ("c_api.inspect(c_api.table.describe(c_api.API, buffer, None, 0))", "1", OPEN),
+        ("buffer.ptr", "0", CLOSED),
+    ],
+)
+def test_an_export_opens_the_pool_to_peers(driver, export, peers, expected):
+    code = f"""
+        from ctypes import byref, c_int, c_void_p
+        import devbuf
+        from support import c_api, driver
+        buffer = devbuf.Buffer(8, 0)
+        {export}
+        # In the test driver, a GPU's pool has the handle of its context.
+        pool, access = c_void_p(driver.primary_context(0)), c_int()
+        driver.call("cuMemPoolGetAccess", byref(access), pool, (c_int * 2)(1, 1))
+        print(access.value)
+    """
+    assert output_of(code, TEST_DRIVER_PEERS=peers) == expected
+
+
+@pytest.mark.parametrize("option", ["shareable", "suspendable"])
+def test_mapped_memory_is_open_to_peers(driver, option):
+    code = f"""
+        from ctypes import byref, c_int, c_uint64
+        import devbuf
+        from support import driver
+        buffer, access = devbuf.Buffer(8, 0, {option}=True), c_uint64()
+        if {option == "suspendable"}:
+            buffer.suspend()
+            buffer.resume()
+        driver.call("cuMemGetAccess", byref(access), (c_int * 2)(1, 1), c_uint64(buffer.ptr))
+        print(access.value)
+    """
+    assert output_of(code) == OPEN
