@@ -220,6 +220,7 @@ python.install_sources(
   'devbuf/_completions.py',
   'devbuf/_demo.py',
   'devbuf/_handover.py',
+  'devbuf/_lingering.py',
   'devbuf/_model_demo.py',
   'devbuf/_native.pyi',
   'devbuf/_profile.py',

@@ -54,6 +54,7 @@ BEYOND_SANITIZERS = {
 QEMU = int(os.environ.get("DEVBUF_TEST_QEMU", "0"))
 FORKS_AMONG_THREADS = (
     r"test_each_start_method\[fork\]",
+    r"test_a_child_(stays|does_not)|test_the_worker_of_an_abandoned|test_the_sender_frees",
     r"test_a_forked_child_reads_its_parents_file",
     r"test_a_save_is_killed_at_each_step",
     r"test_every_exit_and_fork_is_clean\[.*fork",

@@ -20,6 +20,7 @@ from devbuf._native import (
     fill,
     gather,
     scatter,
+    unreceived,
 )
 
 __all__ = [
@@ -44,6 +45,7 @@ __all__ = [
     "get_include",
     "profile",
     "scatter",
+    "unreceived",
 ]
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import itertools
 import weakref
-from collections import deque
 from collections.abc import Generator
 from typing import Any
 
@@ -17,13 +16,16 @@ _keys = itertools.count()
 class Transfer(asyncio.Future[int]):
     """A Future that has let go of its pageable memory by the time it is cancelled."""
 
-    __slots__ = ("completion_queue", "key", "taken")
+    __slots__ = ("cancelling", "completion_queue", "key", "taken")
     key: int
     taken: int
+    cancelling: bool
     completion_queue: CompletionQueue
 
     def cancel(self, msg: Any = None) -> bool:
         if not self.done():
+            # If Ctrl-C ends this method early, the transfer that it stopped must not seem whole.
+            self.cancelling = True
             self.completion_queue.cancel(self.key)
         return super().cancel(msg)
 
@@ -35,25 +37,22 @@ class Mailbox:
         self.loop = loop
         self.completion_queue = CompletionQueue()
         self.pending: dict[int, asyncio.Future[Any]] = {}
-        self.finished: deque[tuple[int, BaseException | None, bool, object]] = deque()
         # Given the object itself, the loop keeps the descriptor open until it stops watching.
-        loop.add_reader(self.completion_queue, self.receive)
-
-    def receive(self) -> None:
-        idle = not self.finished
-        self.finished.extend(self.completion_queue.drain())
-        if idle:
-            self.deliver()
+        loop.add_reader(self.completion_queue, self.deliver)
 
     def deliver(self) -> None:
-        # A few for each turn of the loop, so that a burst of woken tasks does not hold up timers.
-        for _ in range(min(len(self.finished), 1 + len(self.finished) // 16)):
-            key, problem, device_fault, receipt = self.finished.popleft()
-            future = self.pending.pop(key, None)
+        """Ctrl-C may end this anywhere, so each step can be repeated and drop() comes last.
+
+        Until then the descriptor stays readable, and the loop calls again.
+        """
+        for key, problem, device_fault, receipt in self.completion_queue.peek():
+            future = self.pending.get(key)
             if future is None or future.done():
-                continue
-            if not isinstance(future, Transfer):
+                pass
+            elif not isinstance(future, Transfer):
                 future.set_result((problem, receipt))
+            elif future.cancelling:
+                future.cancel()
             elif problem is None:
                 future.set_result(future.taken)
             else:
@@ -62,8 +61,8 @@ class Mailbox:
                 if device_fault:
                     # Every later wait reports it too, so a dropped Future need not log it.
                     future.exception()
-        if self.finished:
-            self.loop.call_soon(self.deliver)
+            self.pending.pop(key, None)
+        self.completion_queue.drop()
 
 
 _mailboxes: weakref.WeakValueDictionary[int, Mailbox] = weakref.WeakValueDictionary()
@@ -91,9 +90,13 @@ def wait_for(target: Event | Stream) -> Generator[Any, None, None]:
         mailbox.pending[key] = future
         problem, receipt = yield from future
         if problem is not None:
-            # Only here is it sure to be raised. A cancelled wait leaves it with the stream.
-            mailbox.completion_queue.acknowledge(receipt)
-            raise problem
+            try:
+                raise problem
+            except Exception:
+                # Only now is it sure to be raised, or to be the context of a KeyboardInterrupt. A
+                # wait that is cancelled or interrupted sooner leaves it with the stream.
+                mailbox.completion_queue.acknowledge(receipt)
+                raise
 
 
 def start_transfer(cursor: Cursor, pieces: object, *, exact: bool) -> asyncio.Future[int]:
@@ -101,9 +104,15 @@ def start_transfer(cursor: Cursor, pieces: object, *, exact: bool) -> asyncio.Fu
     future = Transfer(loop=mailbox.loop)
     future.completion_queue = mailbox.completion_queue
     future.key = next(_keys)
-    future.taken, over = cursor.start(mailbox.completion_queue, future.key, pieces, exact)
-    if over:
-        future.set_result(future.taken)
-    else:
-        mailbox.pending[future.key] = future
-    return future
+    future.cancelling = False
+    try:
+        future.taken, over = cursor.start(mailbox.completion_queue, future.key, pieces, exact)
+        if over:
+            future.set_result(future.taken)
+        else:
+            mailbox.pending[future.key] = future
+        return future
+    except BaseException:
+        # After Ctrl-C the caller has no Future, so it could not tell when its memory is free.
+        future.cancel()
+        raise

@@ -31,12 +31,17 @@ MOST_SILENT = 128  # clients that have yet to send their secret; the oldest are 
 class Offer(NamedTuple):
     memory: SharedMemory
     details: bytes
-    once: bool  # it is withdrawn when it has been taken
     listed_in: set[bytes]  # the secrets of its allocation's offers
+    sender: threading.Thread | None = None  # that made it, if it is a handle
 
 
 # Each step on it is atomic, so it needs no lock. That lets a finalizer withdraw an offer.
 offers: dict[bytes, Offer] = {}
+
+
+def handles() -> dict[bytes, Offer]:
+    """The offers that are withdrawn when they have been taken, and keep the memory until then."""
+    return {secret: it for secret, it in offers.copy().items() if it.sender}
 
 
 def withdraw(secret: bytes) -> None:
@@ -106,23 +111,24 @@ class Listener:
                 client.sendmsg([GRANTED + found.details], [rights], socket.MSG_NOSIGNAL)
             finally:
                 # Not before the send, since a worker that is ending exits once its offers are gone.
-                if found.once:
+                if found.sender:
                     withdraw(secret)
 
 
-_listener: Listener | None = None
-_starting = threading.Lock()
+# There is one, unless a signal handler made an offer while the first was starting.
+_listeners: list[Listener] = []
+_starting = threading.RLock()
 
 
 def offer(made: Offer) -> str:
     """Returns its token."""
-    global _listener
     with _starting:
-        _listener = _listener or Listener()
+        if not _listeners:
+            _listeners.append(Listener())
     secret = os.urandom(16)
     made.listed_in.add(secret)
     offers[secret] = made
-    return f"{_listener.name}-{secret.hex()}"
+    return f"{_listeners[0].name}-{secret.hex()}"
 
 
 def parse(token: str) -> tuple[str, bytes]:
@@ -154,7 +160,7 @@ def _ask_patiently(name: str, secret: bytes) -> tuple[bytes, list[int]]:
         except ConnectionRefusedError:
             raise ValueError(
                 "the process that shared this memory has ended, or is on another machine or in "
-                "another network namespace"
+                "another network namespace; receive what a child has sent before you join it"
             ) from None
         except (ConnectionError, BlockingIOError, socket.timeout):
             pass  # it is crowded or has just died, and the next try tells which
@@ -181,11 +187,12 @@ def fetch(token: str, why_unknown: str) -> Iterator[tuple[int, bytes]]:
 
 def _after_fork() -> None:
     """The offers stay the parent's, and must end when it does."""
-    global _listener, _starting
-    if _listener:
-        for each in [_listener.socket, *_listener.silent.values()]:
+    global _starting
+    for listener in _listeners:
+        for each in [listener.socket, *listener.silent.values()]:
             each.close()
-    _listener, _starting = None, threading.Lock()
+    _listeners.clear()
+    _starting = threading.RLock()
     offers.clear()
 
 

@@ -5,26 +5,25 @@ It is imported when a process first has such memory.
 
 from __future__ import annotations
 
-import multiprocessing.util
 import struct
-import time
+import threading
 from collections.abc import Callable
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
-from devbuf import _handover
+from devbuf import _handover, _lingering
 from devbuf._native import (
     Array,
     Buffer,
     SharedMemory,
     _arguments_to_send,
+    _buffer_over_all,
     _map_shared,
     _shared_array,
     _shared_buffer,
 )
 
 PART = struct.Struct("=QQ?")  # a token's offset, size and read-only flag
-LINGER = 1.0  # seconds that a worker waits, as it ends, for its last handles to be received
 
 
 class Allocation:
@@ -36,19 +35,19 @@ class Allocation:
         self.memory = memory
         self.tokens = set()
         self.handles: set[bytes] = set()
-        _linger_at_exit()
 
     def share(self, before: str | None, part: tuple[int, int, bool]) -> str:
         """Returns `before` if that token is still offered, and otherwise a new one."""
         if before is not None and _handover.parse(before)[1] in _handover.offers:
             return before
         details = PART.pack(*part) + self.memory.facts
-        return _handover.offer(_handover.Offer(self.memory, details, False, self.tokens))
+        return _handover.offer(_handover.Offer(self.memory, details, self.tokens))
 
     def __reduce__(self) -> tuple[Callable[[str], Buffer], tuple[str]]:
         """Makes a handle. A pickler does that once, however many views of the memory it meets."""
-        _linger_at_exit()
-        made = _handover.Offer(self.memory, self.memory.facts, True, self.handles)
+        made = _handover.Offer(
+            self.memory, self.memory.facts, self.handles, threading.current_thread()
+        )
         return receive, (_handover.offer(made),)
 
     def revoke(self, token: str) -> None:
@@ -79,6 +78,16 @@ def receive(token: str) -> Buffer:
         return _map_shared(descriptor, facts)
 
 
+def unreceived() -> list[Buffer]:
+    """Each has an Allocation of its own, so closing it revokes no token and no later handle."""
+    found: dict[bytes, tuple[Buffer, Allocation]] = {}
+    for secret, handle in _handover.handles().items():
+        if (facts := handle.memory.facts) not in found:
+            found[facts] = _buffer_over_all(handle.memory)
+        found[facts][1].handles.add(secret)
+    return [buffer for buffer, _ in found.values()]
+
+
 def _reducer(rebuild: Callable[..., object]) -> Callable[[Any], tuple[Any, ...]]:
     def reduce(memory: Buffer | Array) -> tuple[Any, ...]:
         arguments = _arguments_to_send(memory)
@@ -90,19 +99,4 @@ def _reducer(rebuild: Callable[..., object]) -> Callable[[Any], tuple[Any, ...]]
 
 ForkingPickler.register(Buffer, _reducer(_shared_buffer))
 ForkingPickler.register(Array, _reducer(_shared_array))
-
-_lingering: multiprocessing.util.Finalize | None = None
-
-
-def _linger() -> None:
-    """A pool waits for ever for a result that cannot be unpickled, so give it time to."""
-    deadline = time.monotonic() + LINGER * (multiprocessing.parent_process() is not None)
-    while time.monotonic() < deadline and any(it.once for it in _handover.offers.copy().values()):
-        time.sleep(0.002)
-
-
-def _linger_at_exit() -> None:
-    global _lingering
-    if _lingering is None or not _lingering.still_active():
-        # It comes after a Queue's own finalizer, of -5, has sent what was left.
-        _lingering = multiprocessing.util.Finalize(None, _linger, exitpriority=-10)
+_lingering.install()

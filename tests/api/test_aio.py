@@ -1,7 +1,10 @@
 import asyncio
 import concurrent.futures
+import contextlib
 import gc
+import itertools
 import os
+import sys
 import weakref
 
 import numpy as np
@@ -9,7 +12,7 @@ import pytest
 
 import devbuf
 from devbuf.aio import Reader, Writer
-from support import KIB, MIB, eventually, holding, is_exported, noise, output_of, zeros
+from support import KIB, MIB, PATIENCE, eventually, holding, is_exported, noise, output_of, zeros
 from support.driver import Gate, Graph
 from support.producers import CudaArray
 
@@ -343,6 +346,106 @@ def test_cancellation_lets_go_of_pageable_memory(run, device, when):
         back[:] = bytes(len(back))
         await stream
         assert back == bytes(len(back)) and reader.remaining == 0
+
+
+class CtrlC:
+    """Raises KeyboardInterrupt once, at that step of the asyncio glue.
+
+    A step is a call, a line, or the return of a C function, where a result is not yet stored.
+    """
+
+    def __init__(self, step):
+        self.steps_left, self.landed = step, False
+
+    def trace(self, frame, event, _):
+        ours = frame.f_globals["__name__"] in ("devbuf._completions", "devbuf.aio")
+        if ours and event in ("call", "line", "c_return"):
+            self.steps_left -= 1
+            if self.steps_left == -1:
+                self.landed = True
+                raise KeyboardInterrupt
+        return self.trace if ours else None
+
+    def __enter__(self):
+        self.before = sys.gettrace(), sys.getprofile()
+        sys.settrace(self.trace)
+        sys.setprofile(self.trace)
+        return self
+
+    def __exit__(self, *exception):
+        sys.settrace(self.before[0])
+        sys.setprofile(self.before[1])
+
+
+def run_to_the_end(loop, task):
+    while not task.done():
+        with contextlib.suppress(KeyboardInterrupt):
+            loop.run_until_complete(task)
+    return task.result()
+
+
+@pytest.mark.parametrize("library", ["asyncio", "uvloop"])
+def test_ctrl_c_at_each_step_leaves_every_future_to_complete(library, device):
+    new_loop, data = pytest.importorskip(library).new_event_loop, noise(300 * KIB)
+
+    async def wait(waitable):
+        with contextlib.suppress(KeyboardInterrupt):
+            await waitable
+
+    async def start(stream, targets, started):
+        for number, target in enumerate(targets):
+            source = bytearray(data)
+            try:
+                started[number] = Writer(target, stream=stream).write(source)
+            except KeyboardInterrupt:
+                assert not is_exported(source)
+        with contextlib.suppress(KeyboardInterrupt):
+            if 2 in started:
+                started[2].cancel()
+        waits = [asyncio.ensure_future(wait(it)) for it in (stream, stream.record())]
+        return await asyncio.wait([*started.values(), *waits], timeout=PATIENCE)
+
+    stream = devbuf.Stream(device)
+    for step in itertools.count():
+        targets, started = [zeros(len(data), device) for _ in range(3)], {}
+        with contextlib.closing(new_loop()) as loop, CtrlC(step) as ctrl_c:
+            task = loop.create_task(start(stream, targets, started))
+            assert run_to_the_end(loop, task)[1] == set(), step
+        for number, future in started.items():
+            if not (number == 2 and future.cancelled()):
+                assert (future.result(), targets[number].tobytes()) == (len(data), data), step
+        if not ctrl_c.landed:
+            break
+    assert step > 50
+
+
+def test_ctrl_c_at_each_step_of_a_wait_loses_no_failure(gpu, driver):
+    target, spare = zeros(64, gpu), zeros(MIB, gpu)
+
+    async def wait(stream, raised):
+        try:
+            await stream
+        except (KeyboardInterrupt, devbuf.CudaError) as problem:
+            raised += [type(problem), type(problem.__context__)]
+
+    async def queue_a_failure(stream):
+        Writer(spare, stream=stream).write(bytes(MIB))
+        driver.fail("cuMemsetD8Async")
+        target.fill(7, stream=stream)
+
+    for step in itertools.count():
+        stream, raised = devbuf.Stream(gpu), []
+        with contextlib.closing(asyncio.new_event_loop()) as loop, Gate(stream) as gate:
+            loop.run_until_complete(queue_a_failure(stream))
+            task = loop.create_task(wait(stream, raised))
+            loop.call_soon(gate.open)  # once the wait has begun
+            with CtrlC(step) as ctrl_c:
+                run_to_the_end(loop, task)
+            loop.run_until_complete(wait(stream, raised))
+        assert devbuf.CudaError in raised, step
+        if not ctrl_c.landed:
+            break
+    assert step > 20
 
 
 def count_eventfds():

@@ -177,6 +177,26 @@ def test_closing_the_buffer_or_its_last_slice_revokes_a_handle():
             pickle.loads(each)
 
 
+def test_closing_what_is_unreceived_revokes_only_the_handles_that_it_stood_for(device, kind):
+    def listed():
+        return [it for it in devbuf.unreceived() if it.ptr == buffer.ptr]
+
+    buffer = shared(DATA, device, kind)
+    token = buffer.share()
+    assert sent(buffer).tobytes() == DATA and listed() == []
+    stored = [ForkingPickler.dumps(it) for it in (buffer[8:], buffer.view("f4"))]
+    (whole,) = listed()
+    assert (whole.kind, whole.device) == (buffer.kind, buffer.device)
+    assert whole[: len(DATA)].tobytes() == DATA
+    later = ForkingPickler.dumps(buffer)
+    whole.close()
+    for each in stored:
+        with pytest.raises(ValueError, match="sender has closed"):
+            pickle.loads(each)
+    assert pickle.loads(later).tobytes() == Buffer.attach(token).tobytes() == DATA
+    assert listed() == []
+
+
 @pytest.mark.parametrize("protocol", [2, 5])
 def test_plain_pickle_stores_the_bytes_and_no_token(device, kind, protocol):
     buffer = shared(DATA, device, kind)

@@ -10,7 +10,8 @@ import pytest
 
 import devbuf
 from devbuf import Buffer
-from support import MIB, holding, noise, output_of
+from support import MIB, holding, noise, output_of, tuned
+from support.disk import SMALL_CHUNKS
 from support.driver import Gate, Graph
 
 DATA = noise(4096)
@@ -156,6 +157,25 @@ def test_ctrl_c_ends_the_wait_and_changes_nothing(gpu):
         print(sum(buffer.tobytes()))
     """
     assert output_of(code).split() == ["False", "8"]
+
+
+def test_it_is_refused_from_within_a_call_on_that_memory(device, tmp_path):
+    data = noise(1 << 16)
+    buffer, other, seen = sleeper(device, bytes(len(data))), sleeper(device), []
+
+    def progress(done, total):
+        if 0 < done < total and not seen:
+            with pytest.raises(RuntimeError, match="once that call has returned"):
+                buffer.suspend()
+            other.suspend()
+            seen.append(done)
+
+    path = tmp_path / "model.safetensors"
+    devbuf.safetensors.save({"w": data}, path, sync=False)
+    with tuned(**SMALL_CHUNKS):
+        devbuf.safetensors.load_into({"w": buffer.view("u1")}, path, progress=progress)
+    assert seen and other.suspended and buffer.tobytes() == data
+    buffer.suspend()
 
 
 def test_resume_on_a_full_gpu_loses_nothing(gpu, driver):

@@ -5,6 +5,8 @@ import fcntl
 import os
 import signal
 import socket
+import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -35,6 +37,56 @@ def test_memory_outlives_a_sender_that_is_killed(device):
     assert [it.tobytes() for it in attached] == [DATA] * 3
     with pytest.raises(ValueError, match="has ended"):
         Buffer.attach(tokens[0])
+
+
+def ends_well(*program):
+    result = python("-W", "ignore", "-m", "support.lingering", *program)
+    assert (result.returncode, result.stderr) == (0, ""), result.stderr
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        "read_slowly",
+        "read_a_pool_late",
+        "send_inherited_memory_while_ending",
+        "join_while_a_sibling_reads",
+        "join_while_a_thread_reads",
+        "abandon_one_queue_of_two",
+    ],
+)
+def test_a_child_stays_until_its_handles_are_received(program):
+    ends_well(program)
+
+
+@pytest.mark.parametrize(
+    "program", ["never_read", "die_without_reading", "abandon_a_queue", "terminate_a_pool"]
+)
+def test_a_child_does_not_stay_for_handles_that_nobody_will_receive(program):
+    ends_well(program)
+
+
+@pytest.mark.parametrize(
+    "program", ["join_before_reading fork", "join_before_reading spawn", "end_without_reading"]
+)
+def test_a_child_does_not_keep_a_parent_waiting_that_only_joins_it(program):
+    if SANITIZER == "tsan":
+        pytest.skip("the sanitizer has a thread that is always at work")
+    with subprocess.Popen(["sh", "-c", "cat; true"], stdin=subprocess.PIPE) as waiting:
+        task = Path(f"/proc/{waiting.pid}/task/{waiting.pid}")
+        told = (task / "wchan").exists() and (task / "children").exists()
+        if not (told and eventually(lambda: (task / "wchan").read_text() == "do_wait")):
+            pytest.skip("this kernel does not say what a process waits for")
+    ends_well(*program.split())
+
+
+def test_the_worker_of_an_abandoned_data_loader_ends_by_itself():
+    pytest.importorskip("torch")
+    ends_well("abandon_a_data_loader")
+
+
+def test_the_sender_frees_what_a_pool_never_received():
+    ends_well("leave_a_pool_with_tasks_queued")
 
 
 def test_a_thousand_rounds_leave_both_sides_as_they_were(device):
@@ -86,7 +138,7 @@ def test_a_forked_child_fills_pinned_memory_and_keeps_nothing_else(gpu):
         from support.sharing import descriptors, shared, traces
         batch, on_gpu = shared(bytes(8), 0, "pinned"), shared(b"gpu", 0)
         token, kept = on_gpu.share(), devbuf._native._arguments_to_send(on_gpu)[0].memory
-        listener = os.readlink(f"/proc/self/fd/{devbuf._handover._listener.socket.fileno()}")
+        listener = os.readlink(f"/proc/self/fd/{devbuf._handover._listeners[0].socket.fileno()}")
         if os.fork() == 0:
             assert kept.descriptor == -1 and listener not in descriptors()
             numpy.asarray(batch)[:2] = 1
@@ -140,7 +192,7 @@ def test_clients_that_stall_hold_up_nobody_and_use_few_descriptors():
         assert Buffer.attach(buffer.share()).tobytes() == DATA
         assert len(descriptors()) <= before + crowd + _handover.MOST_SILENT + 1
     assert eventually(lambda: len(descriptors()) <= before)
-    assert _handover._listener.socket.family == socket.AF_UNIX
+    assert _handover._listeners[0].socket.family == socket.AF_UNIX
 
 
 def test_a_sender_that_is_stopped_gives_a_timeout(monkeypatch):

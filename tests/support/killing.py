@@ -14,12 +14,13 @@ import signal
 import sys
 import threading
 
+import devbuf._lingering
 import devbuf._sharing
 from support import eventually, noise
 from support.sharing import shared, traces
 
 DATA = noise(4096)
-devbuf._sharing.LINGER = 0
+devbuf._lingering.PATIENCE = 0
 
 
 def die_at(step):

@@ -64,7 +64,6 @@ def put_new_and_answer_slowly(outbox, data):
     send = socket.socket.sendmsg
     socket.socket.sendmsg = lambda *arguments: time.sleep(0.2) or send(*arguments)
     put_new(outbox, data)
-    devbuf._sharing.LINGER = PATIENCE
 
 
 def hand_over_by(method):

@@ -177,7 +177,9 @@ inline constexpr std::size_t host_box = 32 * kib;
   /* bounds the holds of a stream that nobody waits for. */                                        \
   X(holds_per_collection, 512)                                                                     \
   /* A search of pending work that scans this many ranges has them indexed for the next one. */    \
-  X(scanned_ranges_max, 64)
+  X(scanned_ranges_max, 64)                                                                        \
+  /* A long call takes the GIL back this often, to run Python's signal handlers. */                \
+  X(signal_interval_us, 50000)
 
 struct thresholds {
 #define DEVBUF_FIELD(name, value) std::size_t name = value;

@@ -10,12 +10,19 @@ namespace devbuf {
 class suspendable::change : devbuf::immovable {
  public:
   change(suspendable& memory, cancel_token& stop) : memory_(memory) {
+    if (memory.changer_ == std::this_thread::get_id() || resident_scope::on_this_thread(memory)) {
+      fail(failure::runtime,
+           "a signal handler or a callback has interrupted a call on this memory; ",
+           "try again once that call has returned");
+    }
     wait_until(stop, [&] {
       return (result = memory.state_.exchange(state::changing)) != state::changing;
     });
+    memory.changer_ = std::this_thread::get_id();
     if (result == state::resident) ++away_;
   }
   ~change() {
+    memory_.changer_ = std::thread::id();
     memory_.state_ = result;
     if (result == state::resident) --away_;
   }
@@ -47,6 +54,7 @@ intrusive_ptr<suspendable> suspendable::create(device& home, std::size_t size, c
 void suspendable::after_fork() noexcept {
   all_.for_each([](suspendable& each) {
     each.calls_ = 0;
+    each.changer_ = std::thread::id();
     if (each.state_ == state::changing) each.state_ = state::suspended;
   });
 }
@@ -127,6 +135,15 @@ void suspendable::resume(cancel_token& stop) {
   turn.result = state::resident;
 }
 
+bool resident_scope::on_this_thread(const suspendable& memory) noexcept {
+  for (const uses* call = innermost_; call; call = call->outer) {
+    for (const auto& each : call->memories) {
+      if (each.get() == &memory) return true;
+    }
+  }
+  return false;
+}
+
 void resident_scope::leave::operator()(suspendable* memory) const noexcept {
   --memory->calls_;
   memory->release();
@@ -147,10 +164,10 @@ void resident_scope::leave::operator()(suspendable* memory) const noexcept {
 }
 
 void resident_scope::enter_under_lock(extent bytes) {
-  auto& entered = entered_.get();
-  if (!entered.empty() && entered.back()->bytes().contains(bytes)) return;
   suspendable* const found = suspendable::all_.find(bytes);
   if (!found) return;
+  auto& entered = entered_.get().memories;
+  if (!entered.empty() && entered.back().get() == found) return;
   // The slot comes first, so that nothing can fail between counting the call and recording that.
   auto& slot = entered.emplace_back();
   if (!found->try_retain()) return entered.pop_back();

@@ -4,6 +4,7 @@
 #include <memory>
 #include <optional>
 #include <span>
+#include <thread>
 
 #include "core/base/lazy.hpp"
 #include "core/memory/mapping.hpp"
@@ -32,7 +33,8 @@ class suspendable final : public ref_counted {
   suspendable(device& home, intrusive_ptr<mapping> mapped, std::size_t size) noexcept;
 
   // Neither does anything the second time. After a failure the state is as it was, except that it
-  // counts as suspended once the driver has been asked to take the pages back.
+  // counts as suspended once the driver has been asked to take the pages back. They are refused
+  // from within a call that is using the memory, since they would wait for that call for ever.
   void suspend(bool keep, cancel_token& stop);
   void resume(cancel_token& stop);
 
@@ -63,6 +65,7 @@ class suspendable final : public ref_counted {
   const std::size_t size_;
   std::atomic<state> state_{state::resident};
   std::atomic<std::size_t> calls_{0};
+  std::atomic<std::thread::id> changer_;  // the thread that has made the state `changing`
 
   // Only the thread that has made the state `changing` touches these.
   allocation saved_;
@@ -87,9 +90,22 @@ class resident_scope : immovable {
       enter(all);
   }
 
+  // Whether a call on this thread is using the memory. Calls nest when one runs a signal handler or
+  // a progress callback.
+  static bool on_this_thread(const suspendable& memory) noexcept;
+
  private:
   struct leave {
     void operator()(suspendable* memory) const noexcept;
+  };
+
+  // The memory that one call is using, and a link to that of the call which it has interrupted.
+  struct uses : immovable {
+    uses() noexcept : outer(std::exchange(innermost_, this)) {}
+    ~uses() { innermost_ = outer; }
+
+    const uses* const outer;
+    small_vector<std::unique_ptr<suspendable, leave>, 2> memories;
   };
 
   void enter(request& work);
@@ -97,7 +113,9 @@ class resident_scope : immovable {
   void enter(std::span<const extent> all);
   void enter_under_lock(extent bytes);
 
-  lazy<small_vector<std::unique_ptr<suspendable, leave>, 2>> entered_;
+  static constinit inline thread_local const uses* innermost_ = nullptr;
+
+  lazy<uses> entered_;
 };
 
 }  // namespace devbuf

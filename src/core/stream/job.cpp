@@ -39,6 +39,8 @@ job::~job() {
 
 intrusive_ptr<job> job::enqueue(const stream_parts& on, const options& how) {
   if (process_exiting) fail(failure::exiting, "the interpreter is exiting");
+  // A late write is waited for below, which would hang behind the call that a handler interrupted.
+  if (per_process<queued_file_writes>().closed) on.jobs.refuse_reentry();
   workers::start(crew_for(how.work));
   auto self = intrusive_ptr<job>::adopt(new job(on, how));
   if (how.after) {

@@ -9,6 +9,7 @@ std::unique_lock<spin_lock> job_queue::lock() noexcept {
   std::unique_lock guard(lock_);
   if (std::exchange(generation_, this_generation()) != this_generation()) {
     entries_.clear();
+    tickets_ = 0;
     // The fork may have come in the middle of a change, so these are replaced without being read.
     new (&jobs_) ring<queued_job*>;
     new (&index_) address_index;
@@ -26,6 +27,7 @@ queued_job* job_queue::remove(queue_entry& entry) noexcept {
   const auto guard = lock();
   const bool was_head = entries_.front() == &entry;
   entries_.remove(entry);
+  if (!entry.background) --tickets_;
   if (was_head && entry.background) jobs_.pop();
   if (jobs_.empty()) {
     jobs_.shrink();
@@ -44,7 +46,25 @@ intrusive_ptr<event> job_queue::last_touching(const extent_set& bytes) {
         return std::ranges::any_of(work->dsts, test, &region::span) ||
                std::ranges::any_of(work->srcs, test, &region::span);
       });
-  return intrusive_ptr<event>::retain(after != 0 ? jobs_[after - 1] : nullptr);
+  if (after == 0) return {};
+  refuse_own_ticket_before(jobs_[after - 1]);
+  return intrusive_ptr<event>::retain(jobs_[after - 1]);
+}
+
+void job_queue::refuse_reentry() {
+  if (empty()) return;
+  const auto guard = lock();
+  refuse_own_ticket_before(nullptr);
+}
+
+void job_queue::refuse_own_ticket_before(const queued_job* job) const {
+  if (tickets_ == 0) return;
+  for (const queue_entry& each : entries_) {
+    if (job && each.background == job) return;
+    if (each.caller == std::this_thread::get_id()) {
+      fail(failure::runtime, "a signal handler cannot use the stream of the call it interrupted");
+    }
+  }
 }
 
 void job_queue::wait_for_earlier(cancel_token& stop) {
@@ -54,13 +74,9 @@ void job_queue::wait_for_earlier(cancel_token& stop) {
 queue_ticket::queue_ticket(job_queue& jobs, cancel_token& stop) : jobs_(jobs) {
   {
     const auto guard = jobs.lock();
-    // A wait runs Python's signal handlers. One that queued behind its own thread would hang.
-    for (const queue_entry& other : jobs.entries_) {
-      if (other.caller == entry_.caller) {
-        fail(failure::runtime, "a signal handler cannot use the stream of the call it interrupted");
-      }
-    }
+    jobs.refuse_own_ticket_before(nullptr);
     jobs.entries_.push_back(entry_);
+    ++jobs.tickets_;
   }
   try {
     wait_until(stop, [&] { return jobs.entries_.front() == &entry_; });

@@ -57,13 +57,19 @@ class job_queue : immovable {
   // Waits until all the entries that are now in the queue have left it.
   void wait_for_earlier(cancel_token& stop);
 
+  // Throws if this thread has a ticket. A signal handler has then interrupted the ticket's call,
+  // and would hang if it waited for anything behind that.
+  void refuse_reentry();
+
  private:
   friend class queue_ticket;
   std::unique_lock<spin_lock> lock() noexcept;
+  void refuse_own_ticket_before(const queued_job* job) const;  // null stands for the end
 
   spin_lock lock_;
   unsigned generation_ = this_generation();
   intrusive_list<queue_entry> entries_;
+  std::size_t tickets_ = 0;
   ring<queued_job*> jobs_;  // the entries that are jobs, which leave only from the head
   address_index index_;
 };

@@ -140,6 +140,7 @@ void stream::order_after_interrupted(request& work, cancel_token* on_host) {
 
 stream::receipt stream::submit_async(request& work, intrusive_ptr<completion_handler> handler) {
   refuse_wait_in_capture();
+  jobs_.refuse_reentry();
   order_after_producers(work, nullptr);
   if (!jobs_.empty() || error_.pending() || work.touches_file() ||
       !backend().can_take_now(*this, work)) {
@@ -166,6 +167,7 @@ stream::receipt stream::notify_when_done(intrusive_ptr<completion_handler> handl
     backend().add_callback(std::move(handler));
     return {.upto = upto};
   }
+  jobs_.refuse_reentry();
   intrusive_ptr<job> marker = enqueue({});
   marker->notify(std::move(handler));
   return {.upto = upto, .queued = std::move(marker)};
@@ -254,6 +256,7 @@ void stream::synchronize(cancel_token& stop) {
 
 dependency stream::record(bool timing, cancel_token& stop) {
   if (captured_now()) refuse_capture("an event cannot be recorded", "end the capture first");
+  jobs_.refuse_reentry();
   if (timing) jobs_.wait_for_earlier(stop);
   const position upto = holds_.end();
   const auto self = intrusive_ptr<tracked_queue>::retain(this);

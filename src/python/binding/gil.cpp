@@ -4,6 +4,7 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include "core/base/tuning.hpp"
 #include "core/stream/busy_streams.hpp"
 
 namespace devbuf::python {
@@ -28,7 +29,7 @@ bool on_event_loop() noexcept {
 }  // namespace
 
 void released_gil::poll() {
-  constexpr std::chrono::milliseconds interval(50);
+  const std::chrono::microseconds interval(tuning.signal_interval_us);
   const auto now = std::chrono::steady_clock::now();
   if (now < next_check_) return;
   const bool first = next_check_ == decltype(next_check_)();

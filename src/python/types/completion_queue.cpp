@@ -3,6 +3,7 @@
 #include <sys/eventfd.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <memory>
 #include <tuple>
 #include <vector>
@@ -39,9 +40,11 @@ class completion_buffer final : public ref_counted {
     if (first) eventfd_write(descriptor, 1);
   }
 
+  // Only the oldest few, so that a burst of woken tasks does not hold up the loop's timers.
   std::vector<message> peek() {
     const std::scoped_lock guard(lock_);
-    return messages_;
+    const auto count = std::ssize(messages_);
+    return {messages_.begin(), messages_.begin() + std::min(count, 1 + count / 16)};
   }
 
   // Drops the oldest messages. The descriptor stays readable while there are others.
@@ -137,10 +140,12 @@ void acknowledge(completion_queue_object& /*self*/, PyObject* receipt) {
          : failed_work::note_raised(failed->problem);
 }
 
-ref drain(completion_queue_object& self) {
+ref peek(completion_queue_object& self) {
+  self.peeked.clear();
   ref finished = steal(PyList_New(0));
   const auto news = buffer_of(self).peek();
   for (const auto& [key, problem] : news) {
+    self.peeked.push_back(key);
     const auto over = self.waits.find(key);
     if (over == self.waits.end()) continue;
     const completion_queue_object::wait& wait = over->second;
@@ -151,10 +156,13 @@ ref drain(completion_queue_object& self) {
         finished.get(),
         tuple_of(key, std::move(outcome), is_fatal(problem), std::move(receipt)).get()));
   }
-  // Forget the messages only now that nothing can fail. Otherwise a Future might never be told.
-  for (const completion_buffer::message& each : news) self.waits.erase(each.key);
-  buffer_of(self).drop(news.size());
   return finished;
+}
+
+void drop(completion_queue_object& self) {
+  const std::vector<std::size_t> keys = std::exchange(self.peeked, {});
+  for (const std::size_t key : keys) self.waits.erase(key);
+  buffer_of(self).drop(keys.size());
 }
 
 }  // namespace
@@ -174,14 +182,15 @@ intrusive_ptr<completion_handler> completion_queue_object::handler_for(std::size
 void add_completion_queue_type(PyObject* module) {
   static PyMethodDef methods[] = {
       def<"CompletionQueue.fileno($self, /)", fileno,
-          "Readable when there is something to drain.">(),
+          "Readable until every wait that has ended is dropped.">(),
       def<"CompletionQueue.watch($self, /, key, event_or_stream)", watch,
-          "True if the work is over; otherwise drain() will report the key.">(),
+          "True if the work is over; otherwise peek() will report the key.">(),
       def<"CompletionQueue.cancel($self, /, key)", cancel_wait,
           "Makes sure that a transfer leaves its pageable memory alone.">(),
-      def<"CompletionQueue.drain($self, /)", drain,
-          "For each wait that has ended: its key, its exception or None, whether that is a\n"
-          "device fault, and a receipt for acknowledge().">(),
+      def<"CompletionQueue.peek($self, /)", peek,
+          "For the first few waits that have ended: the key, the exception or None, whether that\n"
+          "is a device fault, and a receipt for acknowledge().">(),
+      def<"CompletionQueue.drop($self, /)", drop, "Forgets the waits that peek() last gave.">(),
       def<"CompletionQueue.acknowledge($self, /, obj)", acknowledge,
           "Takes a receipt whose failure a Future now has, or an await is raising.">(),
       {}};

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <unordered_map>
+#include <vector>
 
 #include "core/stream/stream.hpp"
 #include "python/binding/binding.hpp"
@@ -21,7 +22,7 @@ struct completion_queue_object : instance {
   };
 
   // Begins a wait by calling `start(wait, handler)` without the GIL. Returns whether the work is
-  // over already; if not, drain() will report the key.
+  // over already; if not, peek() will report the key.
   template <class Start>
   bool begin(PyObject* key_object, Start start) {
     const std::size_t key = to_size(key_object, "key");
@@ -47,6 +48,7 @@ struct completion_queue_object : instance {
   // gone.
   intrusive_ptr<ref_counted> buffer;
   std::unordered_map<std::size_t, wait> waits;
+  std::vector<std::size_t> peeked;  // the keys of the messages that drop() will take
 };
 
 void add_completion_queue_type(PyObject* module);

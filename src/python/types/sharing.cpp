@@ -40,6 +40,16 @@ ref map_shared(state& module, PyObject* number, PyObject* encoded) {
   return made;
 }
 
+ref buffer_over_all(state& module, PyObject* object) {
+  const auto* const offered = as_if<shared_object>(module, object);
+  if (!offered) refuse_type("obj", "a SharedMemory", object);
+  fresh<buffer_object> made(module);
+  hold_shared(*made, offered->memory, offered->memory->facts().size);
+  return tuple_of(made->self(), made->allocation);
+}
+
+ref unreceived(state& /*module*/) { return call(glue("unreceived").get()); }
+
 buffer_object& whole_from(state& module, PyObject* object, std::size_t offset, std::size_t size) {
   auto* const whole = as_if<buffer_object>(module, object);
   if (!whole || !whole->shared) refuse_type("obj", "a shareable Buffer", object);
@@ -154,6 +164,12 @@ void add_sharing(PyObject* module) {
   add_type<shared_object>(module, "devbuf._native.SharedMemory",
                           {"The memory of a shareable Buffer."}, {slot(Py_tp_getset, properties)});
   static PyMethodDef functions[] = {
+      def<"unreceived($module, /)", unreceived,
+          "A list with a Buffer over each allocation that this process has sent as a handle which\n"
+          "nobody has received.\n\n"
+          "Closing one revokes those handles, so that they no longer keep the memory.">(),
+      def<"_buffer_over_all($module, /, obj)", buffer_over_all,
+          "A new Buffer over all of a SharedMemory, and that Buffer's Allocation.">(),
       def<"_map_shared($module, /, file, facts)", map_shared,
           "A Buffer over all of the memory behind a descriptor, which stays the caller's.">(),
       def<"_arguments_to_send($module, /, obj)", arguments_to_send,
