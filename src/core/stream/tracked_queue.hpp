@@ -121,7 +121,7 @@ class tracked_queue : public pending_work {
 
  private:
   bool execute_with_files(const request& work, plan& pieces, const execution& how, manner way,
- device_queue* follower = nullptr);
+                          device_queue* follower = nullptr);
   bool execute_with_files_aside(const request& work, plan& pieces, const execution& how);
   void hold_operands(request& work, bool movable);
   template <class Source>

@@ -25,8 +25,9 @@ class context : immovable {
   // In a forked child the driver must not be called, not even to free.
   bool inherited() const noexcept { return generation_ != this_generation(); }
 
-  // Calls `grant(access)`, which returns the driver's result, for each other GPU that can reach this
-  // one's memory. A GPU without NVSwitch has at most eight peers, so the driver may refuse some.
+  // Calls `grant(access)`, which returns the driver's result, for each other GPU that can reach
+  // this one's memory. A GPU without NVSwitch has at most eight peers, so the driver may refuse
+  // some.
   template <class Grant>
   void grant_to_peers(Grant grant) const {
     int count = 0;
