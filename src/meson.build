@@ -165,7 +165,6 @@ native = python.extension_module(
     'python/objects/memory_object.cpp',
     'python/ops/batches.cpp',
     'python/ops/call_tensors.cpp',
-    'python/ops/checkpoints.cpp',
     'python/ops/dlpack_export.cpp',
     'python/ops/fill_value.cpp',
     'python/ops/indices.cpp',

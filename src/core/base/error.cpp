@@ -16,6 +16,16 @@ void append_text(std::string& text, hex part) {
   text.append("0x").append(digits.begin(), end);
 }
 
+std::string piece_label(const char* list, std::size_t index) {
+  return list ? concat("piece ", index, " of ", list) : concat("piece ", index);
+}
+
+void refuse_piece(const char* list, std::size_t index, std::string_view rest) {
+  error problem(failure::value, concat(piece_label(list, index), rest));
+  problem.piece = index;
+  throw std::move(problem);
+}
+
 void refuse_system_call(const char* doing) {
   const int number = errno;
   throw error(concat(doing, ": ", std::generic_category().message(number)), {number, ""});

@@ -4,6 +4,7 @@
 #include <concepts>
 #include <cstdint>
 #include <exception>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -38,6 +39,9 @@ struct file_status {
   std::string path;
 };
 
+// "piece 3 of srcs". The list's name may be null.
+std::string piece_label(const char* list, std::size_t index);
+
 // Its kind picks the Python exception or the C status.
 class error : public std::exception {
  public:
@@ -52,8 +56,14 @@ class error : public std::exception {
   const file_status& file() const noexcept { return file_; }
   const char* what() const noexcept override { return message_.c_str(); }
 
-  // Says where the error arose, such as "piece 3".
+  // Says where the error arose, such as the name of the operation.
   void prefix(const std::string& where) { message_.insert(0, where + ": "); }
+  void prefix_piece(const char* list, std::size_t index) {
+    prefix(piece_label(list, index));
+    piece = index;
+  }
+
+  std::optional<std::size_t> piece;  // set if one piece of a batch caused the error
 
  private:
   failure kind_;
@@ -82,6 +92,10 @@ template <class... Parts>
 [[noreturn, gnu::cold, gnu::noinline]] void fail(failure kind, const Parts&... parts) {
   throw error(kind, concat(parts...));
 }
+
+// Throws a ValueError whose message is the piece's label and then `rest`.
+[[noreturn, gnu::cold]] void refuse_piece(const char* list, std::size_t index,
+                                          std::string_view rest);
 
 // Throws an OSError for the errno of a call that has just failed.
 [[noreturn]] void refuse_system_call(const char* doing);

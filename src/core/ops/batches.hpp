@@ -61,7 +61,7 @@ series add_cast_series(request& work, Reader& reader, const List& pieces, Whole 
     try {
       return check();
     } catch (error& problem) {
-      problem.prefix(piece_label(pieces.name(), i));
+      problem.prefix_piece(pieces.name(), i);
       throw;
     }
   };
@@ -97,7 +97,7 @@ void add_pairs(request& work, Reader& reader, const List& dsts, const List& srcs
     try {
       check(dst, src);
     } catch (error& problem) {
-      problem.prefix(piece_label(nullptr, i));
+      problem.prefix_piece(nullptr, i);
       throw;
     }
   }

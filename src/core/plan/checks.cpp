@@ -119,10 +119,6 @@ void check_dimension_count(std::size_t count, const char* what) {
   }
 }
 
-std::string piece_label(const char* list, std::size_t index) {
-  return list ? concat("piece ", index, " of ", list) : concat("piece ", index);
-}
-
 void check_awkward_destination(const view& dst) {
   if (dst.readonly) fail(failure::value, "the destination is read-only");
   if (dst.hides_fields) {
@@ -266,8 +262,9 @@ void fit_series(request& work, const view& whole, std::size_t total) {
     };
     std::size_t index = 0;
     for (std::size_t end = 0; (end += size_of_piece(index)) <= whole.nbytes;) ++index;
-    fail(failure::value, piece_label(nullptr, index), " does not fit: the pieces hold ", total,
-         " bytes but the ", name, " has ", whole.nbytes);
+    refuse_piece(nullptr, index,
+                 concat(" does not fit: the pieces hold ", total, " bytes but the ", name, " has ",
+                        whole.nbytes));
   }
   work.narrow_series(0, total);
 }

@@ -15,13 +15,10 @@ inline constexpr std::size_t most_pieces = std::size_t{1} << 22;
 void check_piece_count(std::size_t count);
 void check_dimension_count(std::size_t count, const char* what);
 
-// "piece 3 of srcs". The list's name may be null.
-std::string piece_label(const char* list, std::size_t index);
-
 [[gnu::always_inline]] inline void add_to_total(std::size_t& total, std::size_t size,
                                                 const char* list, std::size_t index) {
   if (__builtin_add_overflow(total, size, &total)) [[unlikely]]
-    fail(failure::value, piece_label(list, index), ": the total size overflows");
+    refuse_piece(list, index, ": the total size overflows");
 }
 
 // A destination must be writable, and its elements may share no byte with each other or with other

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import operator
-import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Optional
 
-from devbuf._native import Array, _copy_reporting, asarray
+from devbuf._native import Array, Buffer, asarray, copy_batch
 
 Progress = Optional[Callable[[int, int], object]]
 REFUSALS = (TypeError, ValueError, BufferError)
@@ -58,30 +57,39 @@ class Meter:
         check_progress(progress)
         self._progress, self._total, self._done = progress, total, 0
 
-    def report(self, more: int = 0) -> None:
+    def report(self, more: int = 0, _of: int = 0) -> None:
         if self._progress is not None:
             self._progress(min(self._done + more, self._total), self._total)
 
     def copy(
         self,
         names: Sequence[str],
-        dsts: Sequence[object],
+        dsts: Sequence[Array],
         srcs: Sequence[Array],
         cast: bool = False,
     ) -> None:
+        report = None if self._progress is None else self.report
+        pairs = zip(*map(_typed, dsts, srcs)) if cast and srcs else (dsts, srcs)
         try:
-            _copy_reporting(dsts, srcs, cast, None if self._progress is None else self.report)
+            copy_batch(*pairs, cast=cast, progress=report)
         except REFUSALS as problem:
-            found = re.fullmatch(r"copy_batch: piece (\d+)[^:]*: (.*)", str(problem))
-            if not found:
+            index = getattr(problem, "piece", None)
+            if index is None or type(problem) not in REFUSALS:
                 raise
-            index, cause = int(found[1]), found[2]
+            cause = str(problem).split(": ", 2)[-1]
             raise type(problem)(f"{label(names[index], srcs[index])}: {cause}") from None
         self._done += size_of(srcs)
-        self.report()
+
+
+def _typed(dst: Array, src: Array) -> tuple[Array, ...]:
+    """cast=True refuses raw bytes, so a pair that needs no conversion says that it holds uint8."""
+    if not dst.dtype == src.dtype == "uint8":
+        return dst, src
+    return tuple(
+        Buffer.wrap(it).view("uint8", it.shape) if it.c_contiguous else it for it in (dst, src)
+    )
 
 
 def label(name: str, source: Array) -> str:
     """Names the tensor, and its file if it is in one."""
-    path = re.search(r", in ('.*')", repr(source))
-    return f"tensor {name!r} of {path[1]}" if path else f"tensor {name!r}"
+    return f"tensor {name!r} of '{source.path}'" if source.path else f"tensor {name!r}"

@@ -2,8 +2,6 @@
 
 #include <new>
 
-#include "core/plan/checks.hpp"
-
 namespace devbuf::python {
 namespace {
 
@@ -25,7 +23,9 @@ PyObject* class_for(state& module, failure kind) noexcept {
   return PyExc_RuntimeError;
 }
 
-void add_note(const std::string& note) noexcept {
+// Tells the Python exception that is set which piece it was raised for.
+void note_piece(const char* list, std::size_t index) {
+  const std::string note = concat("devbuf: raised for ", piece_label(list, index));
   saved_exception current = saved_exception::fetch();
   try {
     const ref instance = current.instance();
@@ -33,6 +33,7 @@ void add_note(const std::string& note) noexcept {
     if (!notes) notes = steal(PyList_New(0));
     check(PyList_Append(notes.get(), to_python(note).get()));
     check(PyObject_SetAttrString(instance.get(), "__notes__", notes.get()));
+    check(PyObject_SetAttrString(instance.get(), "piece", to_python(index).get()));
   } catch (const python_error&) {
     PyErr_Clear();
   }
@@ -82,6 +83,8 @@ void raise(state& module, const error& problem) {
     check(PyObject_SetAttrString(instance.get(), "code", to_python(status.code).get()));
     check(PyObject_SetAttrString(instance.get(), "name", to_python(status.name).get()));
   }
+  if (problem.piece)
+    check(PyObject_SetAttrString(instance.get(), "piece", to_python(*problem.piece).get()));
   PyErr_SetObject(reinterpret_cast<PyObject*>(Py_TYPE(instance.get())), instance.get());
 }
 
@@ -113,14 +116,13 @@ ref exception_from(state& module, const char* operation, const std::exception_pt
 }
 
 void rethrow_at(const char* list, std::size_t index) {
-  const std::string where = piece_label(list, index);
   try {
     throw;
   } catch (error& problem) {
-    problem.prefix(where);
+    problem.prefix_piece(list, index);
     throw;
   } catch (const python_error&) {
-    add_note(concat("devbuf: raised for ", where));
+    note_piece(list, index);
     throw;
   }
 }

@@ -21,7 +21,7 @@ void raise_current(state& module, const char* operation) noexcept;
 ref exception_from(state& module, const char* operation, const std::exception_ptr& problem);
 
 // Says where the exception being handled arose, such as "piece 3 of srcs", and throws it on.
-// Another library's exception gets this as a note, and is otherwise left as it is.
+// Another library's exception gets this as a note and as `piece`, and keeps its message.
 [[noreturn]] void rethrow_at(const char* list, std::size_t index);
 
 [[noreturn]] void refuse_type(const char* what, const char* expected, PyObject* got);

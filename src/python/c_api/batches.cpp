@@ -22,7 +22,7 @@ void add_fills(prepared_batch& batch, piece_reader& reader, const piece_array& d
       fit_pattern(*dst.array, value);
       batch.add_fill(*dst.array, dst.keep.get(), value);
     } catch (error& problem) {
-      problem.prefix(piece_label(dsts.name(), i));
+      problem.prefix_piece(dsts.name(), i);
       throw;
     }
   }

@@ -57,7 +57,7 @@ const view& piece_array::add_to(request& work, piece_reader& reader, role side,
   try {
     return reader.add(work, side, (*this)[i], "it");
   } catch (error& problem) {
-    problem.prefix(piece_label(name_, i));
+    problem.prefix_piece(name_, i);
     throw;
   }
 }

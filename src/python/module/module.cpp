@@ -3,7 +3,6 @@
 #include "python/c_api/table.hpp"
 #include "python/module/process_hooks.hpp"
 #include "python/ops/batches.hpp"
-#include "python/ops/checkpoints.hpp"
 #include "python/ops/operations.hpp"
 #include "python/protocols/importer.hpp"
 #include "python/types/arrays.hpp"
@@ -54,8 +53,8 @@ void populate(PyObject* module) {
   intern_words(state_of(module));
   for (const auto add : {add_exceptions, add_devices, add_stream_type, add_event_type,
                          add_buffer_type, add_array_type, add_ssize_array_type, add_operations,
-                         add_batches, add_checkpoint_helpers, add_completion_queue_type,
-                         add_cursor_type, add_sharing, add_batch_type, add_recorder_type}) {
+                         add_batches, add_completion_queue_type, add_cursor_type, add_sharing,
+                         add_batch_type, add_recorder_type}) {
     add(module);
   }
   add_c_api(module, whole_state_of(module).c_table);

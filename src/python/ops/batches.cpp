@@ -1,5 +1,9 @@
 #include "python/ops/batches.hpp"
 
+#include <chrono>
+#include <vector>
+
+#include "core/array/shared_bytes.hpp"
 #include "core/ops/batches.hpp"
 #include "python/objects/streams.hpp"
 #include "python/ops/indices.hpp"
@@ -57,16 +61,59 @@ std::size_t scatter(state& module, PyObject* dsts, PyObject* src, PyObject* stre
   return move_series<request::form::scatter>(module, src, dsts, false, stream_argument);
 }
 
+// Calls `progress(done, total)` now and then while a file is read or written. It lives on the stack
+// of the calling thread, which alone uses it.
+class progress_reporter final : public cancel_token {
+ public:
+  progress_reporter(released_gil& released, PyObject* progress, std::size_t total) noexcept
+      : released_(released), progress_(progress), total_(total) {}
+
+  void poll() override { released_.poll(); }
+
+  void advance(std::size_t bytes) override {
+    constexpr std::chrono::milliseconds interval(50);
+    done_ += bytes;
+    // Only the call after the last byte has landed may say that all is done.
+    if (done_ >= total_ || std::chrono::steady_clock::now() < next_report_) return;
+    released_.with_gil([&] { call(progress_, to_python(done_).get(), to_python(total_).get()); });
+    next_report_ = std::chrono::steady_clock::now() + interval;
+  }
+
+ private:
+  released_gil& released_;
+  PyObject* progress_;
+  std::size_t total_;
+  std::size_t done_ = 0;
+  std::chrono::steady_clock::time_point next_report_;
+};
+
+[[gnu::noinline]] void perform_with_progress(request& work, operand_reader& reader,
+                                             PyObject* progress) {
+  std::size_t total = 0;
+  for (const region& source : work.srcs) total += work.size_of(source);
+  reader.run([&](released_gil& released) {
+    progress_reporter reporter(released, progress, total);
+    perform(work, {}, reporter);
+  });
+  call(progress, to_python(total).get(), to_python(total).get());
+}
+
 void copy_batch(state& module, PyObject* dst_objects, PyObject* src_objects, PyObject* cast,
-                PyObject* stream_argument) {
+                PyObject* stream_argument, PyObject* progress) {
   const observed_call observed("copy_batch");
   const bool casting = cast != Py_None && is_true(cast);
   const stream_choice choice = read_stream(module, stream_argument);
+  if (progress != Py_None) {
+    if (PyCallable_Check(progress) == 0) refuse_type("progress", "callable", progress);
+    if (choice.given())
+      fail(failure::value, "progress needs a call that waits for its work; leave out stream");
+  }
   const item_list dsts(module, dst_objects, "dsts");
   const item_list srcs(module, src_objects, "srcs");
   request work("copy_batch", request::form::pairs);
   operand_reader reader(module, choice);
   casting ? add_cast_batch(work, reader, dsts, srcs) : add_batch(work, reader, dsts, srcs);
+  if (progress != Py_None) return perform_with_progress(work, reader, progress);
   reader.perform_request(work);
 }
 
@@ -85,6 +132,22 @@ void copy_blocks(state& module, PyObject* dst_objects, PyObject* dst_index, PyOb
   reader.perform_request(work);
 }
 
+ref shared_bytes(state& module, PyObject* objects, PyObject* count) {
+  std::vector<ref> held;
+  std::vector<const view*> arrays;
+  for_each_item(objects, [&](ref item) {
+    const guarded array(as_if<array_object>(module, item.get()));
+    if (!array) refuse_type("an item", "an Array", item.get());
+    array->locate_gpu();  // after which no thread changes the view
+    arrays.push_back(&array->array);
+    held.push_back(std::move(item));
+  });
+  ref pairs = steal(PyList_New(0));
+  for (const sharing_pair& each : find_shared_bytes(arrays, to_size(count, "n")))
+    check(PyList_Append(pairs.get(), tuple_of(each.first, each.second, each.same_view).get()));
+  return pairs;
+}
+
 }  // namespace
 
 void add_batches(PyObject* module) {
@@ -96,11 +159,16 @@ void add_batches(PyObject* module) {
       def<"scatter($module, /, dsts, src, *, stream=None)", scatter,
           "Fills the pieces one after another from the start of the contiguous src.\n\n"
           "Returns the number of bytes moved.">(),
-      def<"copy_batch($module, /, dsts, srcs, *, cast=False, stream=None)", copy_batch,
-          "copy() for each pair, in no particular order. The destinations come first.">(),
+      def<"copy_batch($module, /, dsts, srcs, *, cast=False, stream=None, progress=None)",
+          copy_batch,
+          "copy() for each pair, in no particular order. The destinations come first.\n\n"
+          "progress(done, total) is called with counts of bytes while files are read or written,\n"
+          "and once at the end. It cannot be combined with a stream.">(),
       def<"copy_blocks($module, /, dst, dst_index, src, src_index, *, stream=None)", copy_blocks,
           "dst[dst_index] = src[src_index], where a block is one step along axis 0.\n\n"
           "dst and src are operands, or equally long lists of them, one for each layer.">(),
+      def<"_shared_bytes($module, /, arrays, n)", shared_bytes,
+          "A list of (first, second, same_view), as find_shared_bytes(arrays, n) gives it.">(),
       {}};
   check(PyModule_AddFunctions(module, functions));
 }

@@ -60,11 +60,10 @@ void item_list::compare_with_iterable() const {
   const std::size_t changed = PyList_CheckExact(iterable_) ? first_change() : no_change;
   for (std::size_t i = 0; i < std::min(size(), changed); ++i) {
     const guarded buffer(as_if<buffer_object>(module_, items_[i].get()));
-    if (buffer && buffer->closed)
-      fail(failure::value, piece_label(name_, i), ": the Buffer is closed");
+    if (buffer && buffer->closed) refuse_piece(name_, i, ": the Buffer is closed");
   }
   if (changed != no_change)
-    fail(failure::value, piece_label(name_, changed), ": the list changed while it was being read");
+    refuse_piece(name_, changed, ": the list changed while it was being read");
 }
 
 std::size_t item_list::first_change() const noexcept {

@@ -1,9 +1,13 @@
+#include <numeric>
+
 #include "core/ops/locate.hpp"
 #include "python/objects/buffer_export.hpp"
 #include "python/objects/interface_export.hpp"
 #include "python/ops/dlpack_export.hpp"
 #include "python/ops/operand.hpp"
+#include "python/ops/operations.hpp"
 #include "python/types/arrays.hpp"
+#include "python/types/buffers.hpp"
 #include "python/types/devices.hpp"
 
 namespace devbuf::python {
@@ -28,11 +32,48 @@ ref underlying_object(array_object& self) {
 }
 
 // Host memory can be pinned and unpinned while the Array lives, so the answer is not kept.
-const char* kind_of(array_object& self) {
+view located(array_object& self) {
   self.locate_gpu();
-  view located = self.array;
-  without_gil([&](cancel_token&) { return locate(located); });
-  return self.kind_for_user(located.kind);
+  view found = self.array;
+  without_gil([&](cancel_token&) { return locate(found); });
+  return found;
+}
+
+// A new C-contiguous Array of the same type and shape.
+ref empty_like(array_object& self, PyObject* stream_argument) {
+  const ref bytes = allocate_like(*self.module, located(self), stream_argument);
+  auto made = derive_array(as<buffer_object>(bytes.get()));
+  made->array.type = self.array.type;
+  made->array.untyped = self.array.untyped;
+  made->array.shape = self.array.shape;
+  made->array.strides.clear();
+  made->array.measure();
+  return made;
+}
+
+ref copy_array_to(array_object& self, PyObject* dst, PyObject* stream_argument) {
+  ref target = dst == Py_None ? empty_like(self, stream_argument) : ref::borrow(dst);
+  copy(*self.module, target.get(), self.object(), Py_None, stream_argument);
+  return target;
+}
+
+ref array_bytes(array_object& self) { return bytes_of(self); }
+
+Py_ssize_t array_length(PyObject* object) noexcept {
+  const ssize_array& shape = as<array_object>(object).array.shape;
+  const auto first_axis = [&] {
+    if (shape.empty()) fail(failure::type, "the Array has no axes; see its size");
+    return shape[0];
+  };
+  return method_entry(object, "len", first_axis, Py_ssize_t{-1});
+}
+
+// Without this slot, Python would take the truth of an Array from its length.
+int always_true(PyObject* /*object*/) noexcept { return 1; }
+
+std::size_t element_count(const ssize_array& shape) {
+  return std::accumulate(shape.begin(), shape.end(), std::size_t{1},
+                         std::multiplies<std::size_t>());
 }
 
 ref device_of(array_object& self) {
@@ -63,8 +104,14 @@ PyGetSetDef* array_properties() noexcept {
       property<T>(
           "device", [](T& self) { return device_of(self); }, "The memory's Device."),
       property<T>(
-          "kind", [](T& self) { return kind_of(self); },
+          "kind", [](T& self) { return self.kind_for_user(located(self).kind); },
           "'device', 'pinned', 'managed', 'host' or 'file'."),
+      property<T>(
+          "path", [](T& self) { return file_path(self); },
+          "The file that it is in, as it was opened, or None."),
+      property<T>(
+          "size", [](T& self) { return element_count(self.array.shape); },
+          "The number of elements."),
       property<T>(
           "readonly", [](T& self) { return self.array.readonly; },
           "Whether it can only be a source."),
@@ -131,6 +178,12 @@ void add_array_type(PyObject* module) {
       def_variadic<"Array.reshape($self, /, *shape)", reshape_array,
                    "A view of that shape, in which one length may be -1.\n\n"
                    "It never copies: a shape that would need a copy is a ValueError.">(),
+      def<"Array.copy_to($self, /, dst=None, *, stream=None)", copy_array_to,
+          "Copies the Array into dst, and returns that.\n\n"
+          "By default dst is a new C-contiguous Array in the same kind of memory, or for a file\n"
+          "in host memory.">(),
+      def<"Array.tobytes($self, /)", array_bytes,
+          "The elements in C order, after the work that is queued on them.">(),
       def<"Array.__reduce_ex__($self, protocol, /)", reduce_array,
           "Pickles the elements in C order, with their type, kind and device.">(),
       def<"Array._load($type, /, version, header, layout, data)", load_array, "Unpickles.">(),
@@ -147,6 +200,7 @@ void add_array_type(PyObject* module) {
            "captured graphs do not keep obj alive: the caller does.">(),
       {slot(Py_tp_repr, slot_call<"Array", array_repr>),
        slot(Py_mp_subscript, slot_call<"Array index", index_array, PyObject*>),
+       slot(Py_mp_length, array_length), slot(Py_nb_bool, always_true),
        slot(Py_bf_getbuffer, get_buffer), slot(Py_bf_releasebuffer, release_buffer),
        slot(Py_tp_methods, methods), slot(Py_tp_getset, array_properties())});
   static PyMethodDef functions[] = {

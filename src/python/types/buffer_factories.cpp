@@ -115,12 +115,10 @@ ref allocate_buffer(state& module, std::size_t size, PyObject* device_spec, PyOb
   return new_buffer(module, to_python(size).get(), device_spec, kind, Py_None, Py_None, Py_None);
 }
 
-ref allocate_like(buffer_object& model, PyObject* stream_argument) {
-  const stream_choice choice = read_stream(*model.module, stream_argument);
-  model.check_open();
-  const memory_kind kind = model.file() ? memory_kind::pageable : model.array.kind;
-  return allocate(*model.module, model.array.nbytes, kind, feature::none, choice,
-                  [&](const stream*) -> device& { return device_at(model.array.ordinal); });
+ref allocate_like(state& module, const view& model, PyObject* stream_argument) {
+  const memory_kind kind = model.kind == memory_kind::file ? memory_kind::pageable : model.kind;
+  return allocate(module, model.nbytes, kind, feature::none, read_stream(module, stream_argument),
+                  [&](const stream*) -> device& { return device_at(model.ordinal); });
 }
 
 ref wrap_buffer(class_state owner_class, PyObject* object) {

@@ -77,6 +77,11 @@ ref open_buffer(class_state owner_class, PyObject* file, PyObject* mode, PyObjec
   return made;
 }
 
+ref file_path(memory_object& self) {
+  self.check_open();
+  return self.file() ? steal(PyUnicode_DecodeFSDefault(self.file()->path().c_str())) : none();
+}
+
 void flush_buffer(buffer_object& self) {
   self.check_open();
   if (!self.file()) return;

@@ -22,7 +22,9 @@ void copy_from(buffer_object& self, PyObject* src, PyObject* stream_argument) {
 }
 
 ref copy_to(buffer_object& self, PyObject* dst, PyObject* stream_argument) {
-  ref target = dst == Py_None ? allocate_like(self, stream_argument) : ref::borrow(dst);
+  self.check_open();
+  ref target =
+      dst == Py_None ? allocate_like(*self.module, self.array, stream_argument) : ref::borrow(dst);
   copy(*self.module, target.get(), self.object(), Py_None, stream_argument);
   return target;
 }
@@ -169,6 +171,9 @@ PyGetSetDef* buffer_properties() noexcept {
       property<buffer_object>(
           "kind", [](auto& self) { return self.kind_for_user(open_view(self).kind); },
           "'device', 'pinned', 'managed', 'host' or 'file'."),
+      property<buffer_object>(
+          "path", [](auto& self) { return file_path(self); },
+          "The file that it is in, as it was opened, or None."),
       property<buffer_object>(
           "readonly", [](auto& self) { return open_view(self).readonly; },
           "Whether it can only be a source."),

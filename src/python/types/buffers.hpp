@@ -9,7 +9,7 @@ namespace devbuf::python {
 ref new_buffer(state& module, PyObject* nbytes, PyObject* device_spec, PyObject* kind,
                PyObject* stream_argument, PyObject* shareable, PyObject* can_suspend);
 ref allocate_buffer(state& module, std::size_t size, PyObject* device_spec, PyObject* kind);
-ref allocate_like(buffer_object& model, PyObject* stream_argument);
+ref allocate_like(state& module, const view& model, PyObject* stream_argument);
 ref wrap_buffer(class_state owner_class, PyObject* object);
 ref pin_buffer(class_state owner_class, PyObject* object);
 ref buffer_from_address(class_state owner_class, PyObject* pointer, PyObject* nbytes,
@@ -24,6 +24,7 @@ fresh<buffer_object> buffer_over(state& module, const view& whole, std::size_t o
 ref open_buffer(class_state owner_class, PyObject* file, PyObject* mode, PyObject* nbytes,
                 PyObject* direct);
 void flush_buffer(buffer_object& self);
+ref file_path(memory_object& self);  // None unless it is in a file
 
 // Giving the memory back for a while.
 void suspend_buffer(buffer_object& self, PyObject* keep);
