@@ -5,6 +5,7 @@ from typing import (
     Any,
     ClassVar,
     Literal,
+    Protocol,
     SupportsIndex,
     TypedDict,
     TypeVar,
@@ -13,17 +14,41 @@ from typing import (
     type_check_only,
 )
 
-from _typeshed import HasFileno
-from typing_extensions import Self, TypeAlias
+from _typeshed import HasFileno, ReadableBuffer
+from typing_extensions import CapsuleType, Self, TypeAlias
 
-# These are recognised at run time by any of several protocols, some set on the instance.
-_Operand: TypeAlias = object
-_Pieces: TypeAlias = object
-_DeviceLike: TypeAlias = object
-_StreamLike: TypeAlias = object
+class _DLPack(Protocol):
+    def __dlpack__(self, *args: Any, **kwargs: Any) -> object: ...
+
+class _CudaArray(Protocol):
+    @property
+    def __cuda_array_interface__(self) -> object: ...
+
+class _HostArray(Protocol):
+    @property
+    def __array_interface__(self) -> object: ...
+
+class _CudaStream(Protocol):
+    def __cuda_stream__(self) -> object: ...
+
+class _TorchStream(Protocol):
+    @property
+    def device_index(self) -> object: ...
+
+class _TorchDevice(Protocol):
+    @property
+    def type(self) -> str: ...
+    @property
+    def index(self) -> int | None: ...
+
+# The Python layer imports these four under TYPE_CHECKING.
+_Operand: TypeAlias = ReadableBuffer | _DLPack | _CudaArray | _HostArray | CapsuleType
+_Pieces: TypeAlias = _Operand | Iterable[_Operand]
+_DeviceLike: TypeAlias = Device | str | SupportsIndex | _TorchDevice | None
+_StreamLike: TypeAlias = _CudaStream | _TorchStream | SupportsIndex | None
 
 _Kind: TypeAlias = Literal["device", "pinned", "managed", "host"]
-_T = TypeVar("_T")
+_T = TypeVar("_T", bound=_Operand)
 
 __version__: str
 

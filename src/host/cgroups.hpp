@@ -4,7 +4,7 @@
 #include <cstddef>
 #include <string>
 
-#include "core/stream/device.hpp"
+#include "core/backend/device.hpp"
 
 namespace devbuf::host {
 

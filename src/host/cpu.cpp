@@ -1,5 +1,4 @@
-#include "host/cpu.hpp"
-
+// The cpu back end.
 #include <unistd.h>
 
 #include <algorithm>
@@ -15,13 +14,14 @@
 #include "core/stream/stream.hpp"
 #include "host/cgroups.hpp"
 #include "host/host_mapping.hpp"
+#include "host/system.hpp"
 #include "host/system_files.hpp"
 
 namespace devbuf::host {
 namespace {
 
 // One aligned allocation from the C heap. It never changes.
-class host_memory final : public ref_counted {
+class host_memory final : public memory_owner {
  public:
   explicit host_memory(std::size_t size) : size_(size) {
     const bool large = size >= 2 * huge_page;
@@ -74,10 +74,27 @@ class cpu_event final : public recycled<cpu_event, event> {
   void dispose() noexcept override { per_process<free_list<cpu_event>>().put(this); }
 };
 
-// Does each plan at once, on the calling thread and the workers. It has no state.
+// Does each plan at once, on the calling thread and the workers.
+class cpu_executor final : public plan_executor {
+ public:
+  bool execute(tracked_queue& /*on*/, const plan& work, const execution& how) const override {
+    if (work.first) execute_on_host(*work.first, how);
+    execute_on_host(work, how);
+    return false;
+  }
+
+  bool runs_promptly(const tracked_queue& /*on*/, request& work) const override {
+    std::size_t bytes = 0;
+    for (const region& part : work.dsts) bytes += work.size_of(part);
+    return bytes <= tuning.loop_bytes_max;
+  }
+};
+constexpr cpu_executor on_cpu;
+
+// Nothing is ever pending on it, so it has no state.
 class cpu_queue final : public device_queue {
  public:
-  explicit cpu_queue(device& where) noexcept : device_queue(where) {}
+  explicit cpu_queue(device& where) noexcept : device_queue(where, on_cpu) {}
 
   stream_handle handle() const noexcept override { return 0; }
   bool capturing() override { return false; }
@@ -92,18 +109,6 @@ class cpu_queue final : public device_queue {
     handler->signal(nullptr);
   }
   bool synchronize() noexcept override { return true; }
-
-  bool execute(tracked_queue& /*holder*/, const plan& work, const execution& how) override {
-    if (work.first) execute_on_host(*work.first, how);
-    execute_on_host(work, how);
-    return false;
-  }
-
-  bool can_take_now(const tracked_queue& /*holder*/, request& work) override {
-    std::size_t bytes = 0;
-    for (const region& part : work.dsts) bytes += work.size_of(part);
-    return bytes <= tuning.loop_bytes_max;
-  }
 };
 
 // Any thread may call. Its only state is the default stream.

@@ -1,9 +1,9 @@
-#include "host/file_opening.hpp"
-
+// Opens a path or a caller's descriptor, by the rules of Buffer.open.
 #include <fcntl.h>
 
 #include "core/base/error.hpp"
 #include "host/posix_file.hpp"
+#include "host/system.hpp"
 
 namespace devbuf::host {
 namespace {
@@ -20,8 +20,9 @@ template <class... Parts>
 }
 
 void check_size(const file_options& how, std::size_t size) {
-  if (size >= file_window::size)
-    refuse_opening(how, "would have ", size, " bytes, and the most is ", file_window::size - 1);
+  if (size >= file_address_range::size)
+    refuse_opening(how, "would have ", size, " bytes, and the most is ",
+                   file_address_range::size - 1);
 }
 
 struct stat check_regular(int number, const file_options& how) {

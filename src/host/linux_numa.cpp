@@ -1,5 +1,4 @@
-#include "host/linux_numa.hpp"
-
+// Linux's side of the NUMA advice in core/base/pages.hpp.
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -8,9 +7,10 @@
 #include <charconv>
 
 #include "core/base/error.hpp"
+#include "core/base/pages.hpp"
 #include "host/system_files.hpp"
 
-namespace devbuf::host {
+namespace devbuf::numa {
 namespace {
 
 // MPOL_DEFAULT and MPOL_PREFERRED. The C library has neither these nor the calls that take them.
@@ -33,11 +33,14 @@ bool may_prefer(int node) noexcept {
          policy == default_policy;
 }
 
+}  // namespace
+
 int node_of_device(const char* bus_id) {
   std::string name = bus_id;
   for (char& each : name) each = static_cast<char>(std::tolower(each));
   int node = no_node;
-  for (const std::string& line : lines_in(concat("/sys/bus/pci/devices/", name, "/numa_node"))) {
+  for (const std::string& line :
+       host::lines_in(concat("/sys/bus/pci/devices/", name, "/numa_node"))) {
     std::from_chars(line.data(), line.data() + line.size(), node);
   }
   return node >= 0 && node < most_nodes ? node : no_node;
@@ -55,10 +58,4 @@ bool start_preferring(int node) noexcept {
 
 void stop_preferring() noexcept { syscall(SYS_set_mempolicy, default_policy, nullptr, 0L); }
 
-}  // namespace
-
-numa_advice system_numa() noexcept {
-  return {node_of_device, prefer_for, start_preferring, stop_preferring};
-}
-
-}  // namespace devbuf::host
+}  // namespace devbuf::numa

@@ -1,10 +1,11 @@
-#include "host/linux_pages.hpp"
-
+// Linux's side of page_advice, in core/base/pages.hpp.
 #include <malloc.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
 #include <cstdint>
+
+#include "host/system.hpp"
 
 namespace devbuf::host {
 namespace {

@@ -48,7 +48,7 @@ posix_file::~posix_file() { const descriptor closing(direct_); }
 
 // Closing can wait for a server, or for a deleted file's blocks to be freed.
 void posix_file::dispose() noexcept {
-  if (window_.give_up()) failed_work::forget(window());
+  if (range_.give_up()) failed_work::forget(addresses());
   deferred::blocking.add(*this);
 }
 

@@ -6,9 +6,9 @@
 #include <atomic>
 #include <string_view>
 
+#include "core/backend/open_file.hpp"
 #include "core/base/deferred_release.hpp"
 #include "core/base/descriptor.hpp"
-#include "core/files/open_file.hpp"
 
 namespace devbuf::host {
 
@@ -27,7 +27,7 @@ class posix_file final : public open_file, private deferred_release {
   ~posix_file() override;
 
   // For start-up: whether another Buffer has the inode open, and the two ways to set the size.
-  bool was_open() const noexcept { return window_.was_open(); }
+  bool was_open() const noexcept { return range_.was_open(); }
   void use_first(std::size_t size) noexcept { size_ = size; }
   void empty_and_reserve(const struct stat& old, std::size_t size);
   // Throws unless the file system takes direct I/O.

@@ -1,5 +1,4 @@
-#include "host/thread_count.hpp"
-
+// Linux's side of core/base/workers.hpp: how many CPUs the workers may use, and how they run.
 #include <pthread.h>
 #include <sched.h>
 
@@ -9,9 +8,10 @@
 #include <thread>
 
 #include "core/base/error.hpp"
+#include "core/base/workers.hpp"
 #include "host/cgroups.hpp"
 
-namespace devbuf::host {
+namespace devbuf::workers {
 namespace {
 
 std::size_t affinity_cpus() {
@@ -24,7 +24,7 @@ std::size_t affinity_cpus() {
 
 }  // namespace
 
-void prepare_worker(const char* name) {
+void prepare_thread(const char* name) {
   pthread_setname_np(pthread_self(), name);
   const sched_param no_priority{};
   pthread_setschedparam(pthread_self(), SCHED_BATCH, &no_priority);
@@ -35,7 +35,7 @@ std::size_t count_threads() {
   constexpr std::size_t most = 256;
   const char* const setting = std::getenv("DEVBUF_THREADS");
   if (!setting || *setting == '\0') {
-    return std::min({affinity_cpus(), cgroup_cpus(), most_by_default});
+    return std::min({affinity_cpus(), host::cgroup_cpus(), most_by_default});
   }
   const std::string_view text = setting;
   std::size_t count = 0;
@@ -46,4 +46,4 @@ std::size_t count_threads() {
   return count;
 }
 
-}  // namespace devbuf::host
+}  // namespace devbuf::workers

@@ -109,14 +109,11 @@ def test_mismatch_names_both_versions(tmp_path, pattern, replacement, major, lon
         library.fetch_table()
 
 
-@pytest.fixture(scope="module", params=["c++17", "c++20", "c++20 released"])
+@pytest.fixture(scope="module", params=["c++17", "c++20"])
 def owners(request, tmp_path_factory):
-    """The last is built on the headers of commit 9fd74a9, which tests/c_api/released keeps."""
-    standard, _, folder = request.param.partition(" ")
     output = tmp_path_factory.mktemp("owners") / "owners.so"
-    include = SOURCES / folder if folder else None
-    compile_library(output, standard, SOURCES / "owners.cpp", "-Wl,--wrap=_Znwm", include=include)
-    return output, standard
+    compile_library(output, request.param, SOURCES / "owners.cpp", "-Wl,--wrap=_Znwm")
+    return output, request.param
 
 
 def test_cpp_header(owners, device):

@@ -11,10 +11,13 @@ from support import ROOT
 SRC = ROOT / "src"
 CORE = [
     f"core/{it}"
-    for it in ("base", "array", "plan", "host_copy", "files", "stream", "memory", "ops")
+    for it in ("base", "array", "plan", "backend", "host_copy", "files", "stream", "memory", "ops")
 ]
 CUDA = [f"cuda/{it}" for it in ("driver", "kernels", "resources", "transfer", "device")]
-PYTHON = [f"python/{it}" for it in ("binding", "protocols", "objects", "ops", "types", "c_api")]
+PYTHON = [
+    f"python/{it}"
+    for it in ("binding", "protocols", "torch", "importer", "objects", "ops", "types", "c_api")
+]
 # A folder may include itself and those before it in its row.
 ORDERS = [CORE, [*CORE, "host"], [*CORE, *CUDA], [*CORE, *PYTHON]]
 MAY_INCLUDE = {folder: row[: i + 1] for row in ORDERS for i, folder in enumerate(row)}
@@ -66,3 +69,15 @@ def test_no_units_include_each_other_in_a_circle(sources):
 def test_the_map_lists_every_folder(sources):
     listed = re.findall(r"^\| `src/([\w/]+)`", (ROOT / "docs/architecture.md").read_text(), re.M)
     assert set(listed) == {*map(folder_of, sources), "devbuf"}
+
+
+def test_the_map_names_only_files_that_exist(sources):
+    text = (ROOT / "docs/architecture.md").read_text()
+    for name in re.findall(r"`(?:src/)?([\w/]+\.[ch]pp)`", text):
+        assert any(f"/{path}".endswith(f"/{name}") for path in sources), name
+
+
+def test_the_map_lists_the_modules_that_cpp_imports(sources):
+    imported = re.findall(r'ImportModule\("(devbuf\.\w+)"', "".join(sources.values()))
+    listed = re.findall(r"^\| `(devbuf\.\w+)`", (ROOT / "docs/architecture.md").read_text(), re.M)
+    assert imported and set(listed) == set(imported)

@@ -1,5 +1,6 @@
 """What is checked below Python: the planner, allocations and the binary."""
 
+import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -7,14 +8,17 @@ from pathlib import Path
 import pytest
 
 import devbuf
-from support import FREE_THREADED, PYTHONMALLOC, output_of
+from support import FREE_THREADED, PYTHONMALLOC, ROOT, output_of
 
 
 def test_unit_tests(build):
     result = subprocess.run(
         [build / "unit/unit_tests"], capture_output=True, text=True, check=False
     )
-    assert result.returncode == 0 and result.stdout.count("ok ") >= 15, result.stdout
+    sources = "".join(path.read_text() for path in (ROOT / "tests/unit").glob("*_test.cpp"))
+    written = re.findall(r"^TEST\((\w+)\)", sources, re.M)
+    assert written and sorted(result.stdout.splitlines()) == sorted(f"ok {it}" for it in written)
+    assert result.returncode == 0
 
 
 @pytest.mark.parametrize("where", ["cpu", "cuda"])

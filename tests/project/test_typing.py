@@ -4,6 +4,7 @@ import ast
 import importlib
 import inspect
 import pkgutil
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -67,6 +68,61 @@ def test_what_the_stubs_inherit_exists(cls):
     (base,) = (node for node in stubs.body if getattr(node, "name", None) == "_Memory")
     names = {node.name for node in base.body if isinstance(node, ast.FunctionDef)}
     assert "ptr" in names and names - set(UNNAMED_SLOTS) <= set(dir(cls))
+
+
+# Each line that ends in "wrong" must fail the type check, and no other. The classes stand for
+# libraries that are slow to check or not installed, and have those libraries' signatures.
+TYPED_PROGRAM = """
+import array, ctypes, mmap
+from typing import Any, Optional
+import numpy as np
+from typing_extensions import CapsuleType
+from devbuf import Array, Buffer, Device, Stream, copy, copy_batch, fill, gather
+
+class Tensor:
+    def __dlpack__(self, *, stream: Optional[Any] = -1, copy: Optional[bool] = None) -> Any: ...
+class JaxArray:
+    def __dlpack__(self) -> Any: ...
+class CupyArray:
+    __cuda_array_interface__: dict[str, Any]
+class TorchDevice:
+    type: str
+    index: int
+class TorchStream:
+    device_index: int
+class CupyStream:
+    def __cuda_stream__(self) -> tuple[int, int]: return 0, 1
+
+def use(buffer: Buffer, mapped: mmap.mmap, capsule: CapsuleType, anything: object) -> None:
+    copy(np.zeros(3), np.float32(1), stream=Stream(TorchDevice()))
+    copy(Tensor(), JaxArray(), stream=TorchStream())
+    copy(CupyArray(), capsule, stream=CupyStream())
+    gather(mapped, [b"", bytearray(), memoryview(b""), array.array("i"), ctypes.c_int()], stream=0)
+    copy_batch({"a": Tensor()}.values(), Array(buffer).copy_to(), progress=lambda a, b: a / b)
+    same: Tensor = buffer.copy_to(Tensor())
+    Buffer(1, "cpu"), Buffer(1, 0), Buffer(1, Device("cuda")), Stream().wait(Stream().record())
+    copy("oops", b"")  # wrong
+    copy(buffer, 3)  # wrong
+    copy(buffer, [1, 2])  # wrong
+    fill(anything, 0)  # wrong
+    gather(buffer, ["a"])  # wrong
+    buffer.copy_to("a")  # wrong
+    fill(buffer, 0, stream="cuda")  # wrong
+    fill(buffer, 0, stream=buffer)  # wrong
+    Buffer(1, 0.5)  # wrong
+    Buffer(1, Stream())  # wrong
+    copy_batch([], [], progress=lambda done: done)  # wrong
+"""
+
+
+def test_a_type_check_refuses_wrong_operands_devices_and_streams(tmp_path):
+    pytest.importorskip("mypy")
+    (tmp_path / "program.py").write_text(TYPED_PROGRAM)
+    command = [sys.executable, "-m", "mypy", "--follow-imports=silent", "program.py"]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
+    refused = set(map(int, re.findall(r"^program.py:(\d+): error", result.stdout, re.M)))
+    lines = enumerate(TYPED_PROGRAM.splitlines(), 1)
+    assert refused == {number for number, it in lines if it.endswith("# wrong")}, result.stdout
 
 
 def test_the_package_is_marked_as_typed():

@@ -1,12 +1,13 @@
 #include <sys/mman.h>
 
+#include <cstdlib>
 #include <cstring>
 #include <vector>
 
 #include "core/base/tuning.hpp"
+#include "core/base/workers.hpp"
 #include "core/host_copy/packed_layout.hpp"
-#include "core/host_copy/workers.hpp"
-#include "host/linux_pages.hpp"
+#include "host/system.hpp"
 #include "unit_tests.hpp"
 
 namespace {
@@ -24,7 +25,7 @@ struct noted_pages : immovable {
     fresh = all_new;
     populated.clear();
     populated.reserve(1024);
-    workers::count_threads = [] { return std::size_t{1}; };
+    setenv("DEVBUF_THREADS", "1", 1);
     pages.are_new = [](extent) noexcept { return fresh; };
     pages.populate = [](extent bytes) noexcept {
       if (populated.empty() || populated.back().high != bytes.low)

@@ -11,7 +11,7 @@ using namespace devbuf;
 constexpr address gpu = 0x10000000;
 constexpr address host = 0x70000000;
 
-struct allocation_stand_in final : ref_counted {};
+struct allocation_stand_in final : memory_owner {};
 
 view bytes_at(address start, std::size_t size, memory_kind kind, std::int16_t ordinal = 0) {
   view array{.kind = kind, .ordinal = ordinal};
@@ -58,8 +58,8 @@ class scene final : temporary_source {
              ordinal == cpu_ordinal ? memory_kind::pageable : memory_kind::device}};
   }
 
-  intrusive_ptr<ref_counted> dst_ = intrusive_ptr<allocation_stand_in>::make();
-  intrusive_ptr<ref_counted> src_ = intrusive_ptr<allocation_stand_in>::make();
+  intrusive_ptr<memory_owner> dst_ = intrusive_ptr<allocation_stand_in>::make();
+  intrusive_ptr<memory_owner> src_ = intrusive_ptr<allocation_stand_in>::make();
 };
 
 TEST(each_pair_of_places_has_its_list) {

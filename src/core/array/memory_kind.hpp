@@ -13,7 +13,7 @@ enum class memory_kind : std::uint8_t {
   pinned,
   managed,
   device,
-  file,          // its addresses are made up; see core/files/file_window.hpp
+  file,          // its addresses are made up; see core/backend/file_address_range.hpp
   unknown_host,  // pageable or pinned
   unknown_gpu,   // pinned, managed or device
 };

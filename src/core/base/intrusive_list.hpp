@@ -88,7 +88,8 @@ class intrusive_list : immovable {
  private:
   // Makes `item` follow `before`, or come first if that is null.
   void link(T* before, T* item) noexcept {
-    before ? void(before->next_in_list_ = item) : first_.store(item, std::memory_order_release);
+    if (!before) return first_.store(item, std::memory_order_release);
+    before->next_in_list_ = item;
   }
 
   std::atomic<T*> first_{nullptr};

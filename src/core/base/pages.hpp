@@ -31,17 +31,16 @@ inline constinit page_advice pages;
 
 inline constexpr int no_node = -1;
 
-// The same for the NUMA node on which pages lie. Nothing here overrides a policy that the user has
-// set, as with numactl.
-struct numa_advice {
-  // The node of a PCI device such as "0000:3B:00.0", or no_node.
-  int (*node_of_device)(const char* bus_id) = [](const char*) { return no_node; };
-  // Prefers the node for the pages that those addresses have yet to get.
-  void (*prefer_for)(extent bytes, int node) noexcept = [](extent, int) noexcept {};
-  // The same for all that this thread gets. If it returns true, call stop_preferring() later.
-  bool (*start_preferring)(int node) noexcept = [](int) noexcept { return false; };
-  void (*stop_preferring)() noexcept = []() noexcept {};
-};
-inline constinit numa_advice numa;
+// Advice about the NUMA node on which pages lie, which host/linux_numa::cpp defines. Nothing here
+// overrides a policy that the user has set, as with numactl.
+namespace numa {
+// The node of a PCI device such as "0000:3B:00.0", or no_node.
+int node_of_device(const char* bus_id);
+// Prefers the node for the pages that those addresses have yet to get.
+void prefer_for(extent bytes, int node) noexcept;
+// Prefers it for all the pages that this thread gets. If it returns true, call stop_preferring().
+bool start_preferring(int node) noexcept;
+void stop_preferring() noexcept;
+}  // namespace numa
 
 }  // namespace devbuf

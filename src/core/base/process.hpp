@@ -40,7 +40,11 @@ class spin_lock : immovable {
     const unsigned me = this_generation();
     for (unsigned tries = 0; holder_.exchange(me, std::memory_order_acquire) == me;) {
       while (holder_.load(std::memory_order_relaxed) == me) {
-        ++tries < spins ? relax_cpu() : std::this_thread::yield();
+        if (++tries < spins) {
+          relax_cpu();
+        } else {
+          std::this_thread::yield();
+        }
       }
     }
   }

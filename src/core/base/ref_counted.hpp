@@ -1,11 +1,9 @@
-// Counted ownership of whatever queued work must keep alive.
+// Objects that count their own references.
 #pragma once
 
-#include <algorithm>
 #include <atomic>
 #include <concepts>
 #include <cstddef>
-#include <cstdint>
 #include <utility>
 
 namespace devbuf {
@@ -20,11 +18,6 @@ class immovable {
   immovable() = default;
   ~immovable() = default;
 };
-
-// A reference to a PyTorch tensor does not keep its bytes: its owner may free or move them at any
-// time, as FSDP does. Such memory is *movable*. Its state is unknown if only PyTorch could tell,
-// which takes the GIL.
-enum class memory_state : std::uint8_t { fixed, movable, unknown, moved };
 
 // An object with an atomic reference count, which any thread may retain and release. The last
 // release can come under a lock or in a driver callback. So dispose() never calls the driver or
@@ -45,19 +38,6 @@ class ref_counted : immovable {
     }
     return seen != 0;
   }
-
-  // Call this when another library learns the memory's address, and so may queue work on it that no
-  // hold covers.
-  virtual void note_export() noexcept {}
-
-  // Call this when managed memory is given advice, which must not pass to the memory's next user.
-  virtual void note_advice() noexcept {}
-
-  // Of the memory that this keeps alive. Any thread may ask, without the GIL.
-  virtual memory_state state_of_memory() const noexcept { return memory_state::fixed; }
-
-  // Whether the last release would give memory back to that GPU's allocator.
-  virtual bool allocated_on(int /*ordinal*/) const noexcept { return false; }
 
  protected:
   ref_counted() = default;
@@ -112,32 +92,5 @@ class intrusive_ptr {
  private:
   T* object_ = nullptr;
 };
-
-// Holds two objects, where there is room for only one reference. It never changes.
-class joint_owner final : public ref_counted {
- public:
-  joint_owner(intrusive_ptr<ref_counted> first, intrusive_ptr<ref_counted> second) noexcept
-      : first_(std::move(first)), second_(std::move(second)) {}
-
-  void note_export() noexcept override {
-    first_->note_export();
-    second_->note_export();
-  }
-  memory_state state_of_memory() const noexcept override {
-    return std::max(first_->state_of_memory(), second_->state_of_memory());
-  }
-
- private:
-  intrusive_ptr<ref_counted> first_;
-  intrusive_ptr<ref_counted> second_;
-};
-
-// One reference that keeps both alive. Either may be null.
-inline intrusive_ptr<ref_counted> join(intrusive_ptr<ref_counted> first,
-                                       intrusive_ptr<ref_counted> second) {
-  if (!first) return second;
-  if (!second) return first;
-  return intrusive_ptr<joint_owner>::make(std::move(first), std::move(second));
-}
 
 }  // namespace devbuf

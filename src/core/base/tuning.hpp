@@ -16,11 +16,11 @@ namespace bounds {
 inline constexpr std::size_t device_cache = 1024 * mib;
 inline constexpr std::size_t pinned_cache = 256 * mib;
 inline constexpr std::size_t managed_cache = 256 * mib;
-// The two arenas: the size of each, and of the segments in which it is pinned.
+// The two arenas: the size of each, and of the slabs in which it is pinned.
 inline constexpr std::size_t staging = 112 * mib;
-inline constexpr std::size_t staging_segment = 4 * mib;
+inline constexpr std::size_t staging_slab = 4 * mib;
 inline constexpr std::size_t tables = 16 * mib;
-inline constexpr std::size_t table_segment = 256 * kib;
+inline constexpr std::size_t table_slab = 256 * kib;
 // GPU memory for the two-hop routes: all of it, and each slot.
 inline constexpr std::size_t scratch = 256 * mib;
 inline constexpr std::size_t scratch_slot = 32 * mib;
@@ -89,11 +89,11 @@ inline constexpr std::size_t host_box = 32 * kib;
   /* Host conversions and shuffles use AVX2 where there is any, unless this is 0. */               \
   X(wide_vectors, 1)                                                                               \
   /* A staged transfer is cut into about chunks_wanted chunks. Shorter ones than chunk_min lose */ \
-  /* more to driver calls than they gain in overlap, and a chunk must fit in one segment. */       \
+  /* more to driver calls than they gain in overlap, and a chunk must fit in one slab. */          \
   X(chunks_wanted, 8)                                                                              \
   X(chunk_min, 256 * kib)                                                                          \
-  X(chunk_max, bounds::staging_segment)                                                            \
-  /* A transfer's ring is a stream's whole share of the arena: 10 to 35% faster than 16 MiB. */    \
+  X(chunk_max, bounds::staging_slab)                                                               \
+  /* A transfer's ring is a stream's whole quota of the arena: 10 to 35% faster than 16 MiB. */    \
   X(ring_bytes, bounds::staging / 4)                                                               \
   /* This many chunks of a cached file go to the GPU in one call. */                               \
   X(chunks_at_once, 2)                                                                             \

@@ -7,7 +7,8 @@
 namespace devbuf {
 
 // Every wait and long copy polls one of these on the calling thread. An override ends the call by
-// throwing, as Python's does after Ctrl-C.
+// throwing, as Python's does after Ctrl-C. A token is also the way into the user's code during a
+// call: poll() can run signal handlers, and report_progress() a callback.
 class cancel_token {
  public:
   virtual void poll() {}
@@ -15,8 +16,9 @@ class cancel_token {
   // A staged transfer also calls this just before it gives each chunk to the GPU.
   virtual void before_chunk() {}
 
-  // A file transfer calls this when it has read or written that many more bytes. It may throw.
-  virtual void advance(std::size_t /*bytes*/) {}
+  // A file transfer calls this when it has read or written that many more bytes. An override may
+  // run the user's progress callback here, in the middle of the transfer, and may throw.
+  virtual void report_progress(std::size_t /*bytes*/) {}
 
   // A file transfer that has failed or been cancelled calls this before it waits for the disk. It
   // has then finished with the caller's pageable memory.

@@ -17,7 +17,7 @@ bool is_flat(const paired_layout& box) noexcept { return !box.cast && box.run() 
 void file_chunk::turn_to(open_file& file, address near) {
   if (std::exchange(file_, &file) == &file) return;
   const bool decided = rules_.writing && file.policy != caching::by_what_is_cached;
-  cached_ = rules_.small || decided || file.is_cached(file_window::offset_of(near));
+  cached_ = rules_.small || decided || file.is_cached(file_address_range::offset_of(near));
 }
 
 bool file_chunk::goes_direct() const noexcept {
@@ -47,7 +47,7 @@ std::size_t file_chunk::position_for(std::size_t offset) const noexcept {
 }
 
 std::size_t file_chunk::room_at(address start) const noexcept {
-  const std::size_t offset = file_window::offset_of(start);
+  const std::size_t offset = file_address_range::offset_of(start);
   // A new segment of a cached read may be moved on by up to a cache line; see add().
   const bool exact = rules_.writing || goes_direct() || joins_last(offset);
   const std::size_t position = position_for(offset) + (exact ? 0 : cache_line);
@@ -60,7 +60,7 @@ void file_chunk::add_segment(std::size_t offset, address memory, std::size_t siz
 }
 
 bool file_chunk::try_add_in_place(const file_part& part) {
-  const std::size_t offset = file_window::offset_of(part.box.dst);
+  const std::size_t offset = file_address_range::offset_of(part.box.dst);
   const memory_kind kind = part.memory_at.kind;
   const bool allowed = (kind == memory_kind::pageable && rules_.pageable_in_place) ||
                        (kind == memory_kind::pinned && rules_.pinned_in_place);
@@ -79,7 +79,7 @@ bool file_chunk::try_add_in_place(const file_part& part) {
 }
 
 void file_chunk::add(const file_part& part, address slot, memory_location slot_at) {
-  const std::size_t offset = file_window::offset_of(part.box.dst);
+  const std::size_t offset = file_address_range::offset_of(part.box.dst);
   const bool flat = is_flat(part.box);
   std::size_t position = position_for(offset);
   if (joins_last(offset)) {
@@ -97,7 +97,7 @@ void file_chunk::add(const file_part& part, address slot, memory_location slot_a
   payload_ += part.box.count() * part.box.dst_item();
 
   if (!router_) {
-    plan& fresh = moves_.emplace(rules_.ordinal);
+    plan& fresh = plan_.emplace(rules_.ordinal);
     fresh.of_file_chunk = true;
     router_.emplace(fresh, 0);
   }
@@ -144,14 +144,14 @@ void file_chunk::seal() {
   segments_ = std::move(cut);
 }
 
-bool file_chunk::try_pass_moves_to(file_chunk& other) {
-  if (!moves_ || !other.moves_ || other.moves_->bus.flat.empty()) return false;
-  auto flat = std::exchange(moves_->bus.flat, {});
-  if (!moves_->empty()) {
-    moves_->bus.flat = std::move(flat);
+bool file_chunk::try_pass_plan_to(file_chunk& other) {
+  if (!plan_ || !other.plan_ || other.plan_->bus.flat.empty()) return false;
+  auto flat = std::exchange(plan_->bus.flat, {});
+  if (!plan_->empty()) {
+    plan_->bus.flat = std::move(flat);
     return false;
   }
-  for (const piece& part : flat) other.moves_->bus.flat.push_back(part);
+  for (const piece& part : flat) other.plan_->bus.flat.push_back(part);
   return true;
 }
 
@@ -160,13 +160,13 @@ void file_chunk::clear() noexcept {
   segments_.clear();
   used_ = parts_ = payload_ = on_disk_ = bytes_ = direct_bytes_ = 0;
   router_.reset();
-  moves_.reset();
+  plan_.reset();
 }
 
-void file_chunk::run(std::size_t share, std::size_t shares) {
+void file_chunk::run(std::size_t portion, std::size_t portions) {
   const std::size_t count = segments_.size();
-  for (std::size_t i = divide_up(count * share, shares); i < divide_up(count * (share + 1), shares);
-       ++i) {
+  for (std::size_t i = divide_up(count * portion, portions);
+       i < divide_up(count * (portion + 1), portions); ++i) {
     const segment& each = segments_[i];
     if (rules_.writing ? each.file->write(each) : each.file->read(each)) direct_bytes_ += each.size;
   }

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "core/array/paired_layout.hpp"
-#include "core/files/open_file.hpp"
+#include "core/backend/open_file.hpp"
 #include "core/plan/router.hpp"
 
 namespace devbuf {
@@ -15,7 +15,7 @@ namespace devbuf {
 // What is the same for all the chunks of a transfer.
 struct chunk_rules {
   bool writing;
-  int ordinal;           // of the GPU that does the moves, or cpu_ordinal
+  int ordinal;           // of the GPU that carries out the chunks' plans, or cpu_ordinal
   std::size_t capacity;  // of a slot, in whole blocks
   std::size_t total;     // the bytes in the whole transfer
   bool small;            // so small that asking what is cached would cost more than it could save
@@ -33,10 +33,11 @@ struct file_part {
 };
 
 // A chunk has two halves: *segments*, which the system reads or writes between files and the slot,
-// and a plan of *moves* between the slot and the operands. Neighbours in the file share a segment,
-// and a read takes in short gaps. Long runs of host memory skip the slot, and have no move.
+// and a plan of copies between the slot and the operands. Neighbours in the file share a segment,
+// and a read takes in short gaps. Long runs of host memory skip the slot, and need no copy.
 //
-// One thread fills it and does the moves. Between seal() and clear(), any thread may call run().
+// One thread fills it and carries out its plan. Between seal() and clear(), any thread may call
+// run().
 class file_chunk : immovable {
  public:
   explicit file_chunk(const chunk_rules& rules) noexcept : rules_(rules) {}
@@ -61,22 +62,23 @@ class file_chunk : immovable {
 
   bool empty() const noexcept { return parts_ == 0; }
   std::size_t payload() const noexcept { return payload_; }  // its bytes in the file, less the gaps
-  plan* moves() noexcept { return moves_ ? &*moves_ : nullptr; }
+  plan* slot_plan() noexcept { return plan_ ? &*plan_ : nullptr; }
 
-  // Adds its moves to those of another sealed chunk, if they are all flat copies over the bus.
-  bool try_pass_moves_to(file_chunk& other);
+  // Adds its copies to the plan of another sealed chunk, if they are all flat copies over the bus.
+  bool try_pass_plan_to(file_chunk& other);
 
   // These are known once it is sealed.
   std::size_t segment_count() const noexcept { return segments_.size(); }
   std::size_t segments_on_disk() const noexcept { return on_disk_; }
 
-  // How many went round the page cache, or through it. This is known once all its shares have run.
+  // How many went round the page cache, or through it. This is known once all its portions have
+  // run.
   std::size_t bytes(bool direct) const noexcept {
     return direct ? direct_bytes_.load() : bytes_ - direct_bytes_;
   }
 
-  // Reads or writes the segments of one of `shares` equal shares.
-  void run(std::size_t share, std::size_t shares);
+  // Reads or writes the segments of one of `portions` equal portions.
+  void run(std::size_t portion, std::size_t portions);
 
  private:
   struct segment : file_segment {
@@ -101,7 +103,7 @@ class file_chunk : immovable {
   std::size_t on_disk_ = 0;
   std::size_t bytes_ = 0;
   std::atomic<std::size_t> direct_bytes_{0};
-  std::optional<plan> moves_;
+  std::optional<plan> plan_;
   std::optional<router> router_;
 };
 

@@ -1,7 +1,6 @@
 #include "core/files/file_cutter.hpp"
 
 #include <algorithm>
-#include <span>
 
 #include "core/base/tuning.hpp"
 
@@ -122,11 +121,11 @@ void cut_piece(const file_piece& whole, const request& work, std::size_t capacit
 
 // Takes the pieces of the first file off the list.
 std::span<const file_piece> take_file(std::span<const file_piece>& pieces) noexcept {
-  const auto window = [](const file_piece& each) {
-    return each.file_address() / file_window::size;
+  const auto file_number = [](const file_piece& each) {
+    return each.file_address() / file_address_range::size;
   };
   const std::span taken(pieces.begin(),
-                        std::ranges::upper_bound(pieces, window(pieces[0]), {}, window));
+                        std::ranges::upper_bound(pieces, file_number(pieces[0]), {}, file_number));
   pieces = pieces.subspan(taken.size());
   return taken;
 }
@@ -140,12 +139,15 @@ struct unwritten {
   // whole.
   template <class Cut>
   void cut_stripe(std::size_t stripe, Cut cut) {
-    std::size_t left = stripe - file_window::offset_of(pieces[0].dst + done) % stripe;
+    std::size_t left = stripe - file_address_range::offset_of(pieces[0].dst + done) % stripe;
     while (left != 0 && !pieces.empty()) {
       const file_piece& next = pieces[0];
       const std::size_t size = next.strided ? next.size : std::min(left, next.size - done);
-      next.strided ? cut(next)
-                   : cut({next.dst + done, next.src + done, size, next.dst_at, next.src_at, {}});
+      if (next.strided) {
+        cut(next);
+      } else {
+        cut({next.dst + done, next.src + done, size, next.dst_at, next.src_at, {}});
+      }
       left -= std::min(left, size);
       done += size;
       if (done == next.size) *this = {pieces.subspan(1)};

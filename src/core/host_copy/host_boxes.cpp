@@ -76,9 +76,9 @@ bool try_copy_boxes(const strided_piece& part, std::size_t begin, std::size_t en
   const box_grid grid(*pair, capacity,
                       std::min(divide_up(tuning.host_box_run, pair->src_item()),
                                divide_up(capacity * pair->dst_item(), tuning.host_box_run)));
-  const std::size_t share = divide_up(part.end, grid.count());
-  const std::size_t last = end == part.end ? grid.count() : end / share;
-  for (std::size_t i = begin / share; i < last; ++i) {
+  const std::size_t portion = divide_up(part.end, grid.count());
+  const std::size_t last = end == part.end ? grid.count() : end / portion;
+  for (std::size_t i = begin / portion; i < last; ++i) {
     copy_through_buffer(grid.box(i), how, converter);
   }
   return true;

@@ -4,9 +4,9 @@
 #include <cstring>
 
 #include "core/base/tuning.hpp"
+#include "core/base/workers.hpp"
 #include "core/host_copy/host_bytes.hpp"
 #include "core/host_copy/packed_layout.hpp"
-#include "core/host_copy/workers.hpp"
 
 namespace devbuf {
 namespace {

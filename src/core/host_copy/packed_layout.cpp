@@ -4,8 +4,8 @@
 
 #include "core/base/pages.hpp"
 #include "core/base/tuning.hpp"
+#include "core/base/workers.hpp"
 #include "core/host_copy/host_boxes.hpp"
-#include "core/host_copy/workers.hpp"
 
 namespace devbuf {
 
@@ -28,8 +28,12 @@ packed_layout::packed_layout(const piece_list& pieces, direction way) : pieces_(
   }
   for (const strided_piece& part : pieces.strided) {
     // A range must never end within an element that is to be converted.
-    if (part.cast) size_ += -size_ % word;
-    part.cast ? add(0, 0, size_of_piece(part)) : add(part.dst.base, part.src.base, part.end);
+    if (part.cast) {
+      size_ += -size_ % word;
+      add(0, 0, size_of_piece(part));
+    } else {
+      add(part.dst.base, part.src.base, part.end);
+    }
   }
 }
 
@@ -52,8 +56,11 @@ void packed_layout::visit(std::size_t begin, std::size_t end, Flat flat, Strided
     const std::size_t from = std::max(begin, offset) - offset;
     const std::size_t to = std::min(end - offset, size);
     if (from >= to) continue;
-    i < flats ? flat(pieces_.flat[i], offset, from, to)
-              : strided(pieces_.strided[i - flats], offset, from, to);
+    if (i < flats) {
+      flat(pieces_.flat[i], offset, from, to);
+    } else {
+      strided(pieces_.strided[i - flats], offset, from, to);
+    }
   }
 }
 

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "core/base/descriptor.hpp"
-#include "core/stream/exportable.hpp"
+#include "core/memory/exportable.hpp"
 
 namespace devbuf {
 

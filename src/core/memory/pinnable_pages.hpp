@@ -1,10 +1,10 @@
 // Prepares new host memory, so that the driver can pin it quickly.
 #pragma once
 
+#include "core/backend/platform.hpp"
 #include "core/base/tuning.hpp"
-#include "core/host_copy/workers.hpp"
+#include "core/base/workers.hpp"
 #include "core/memory/mapping.hpp"
-#include "core/stream/platform.hpp"
 
 namespace devbuf {
 
@@ -14,7 +14,7 @@ inline intrusive_ptr<mapping> pinnable_pages(std::size_t size, mapped_for users,
                                              cancel_token& stop) {
   intrusive_ptr<mapping> fresh = back_ends.cpu().reserve(size, users);
   const extent bytes = fresh->bytes();
-  numa.prefer_for(bytes, node);
+  numa::prefer_for(bytes, node);
   parallel_for(bytes.size(), round_up(tuning.registered_grain, huge_page), stop,
                [&](std::size_t begin, std::size_t end) {
                  pages.populate_shared({bytes.low + begin, bytes.low + end});

@@ -6,9 +6,9 @@
 #include <mutex>
 #include <optional>
 
+#include "core/backend/platform.hpp"
 #include "core/memory/mapping.hpp"
 #include "core/memory/range_registry.hpp"
-#include "core/stream/platform.hpp"
 
 namespace devbuf {
 
@@ -25,7 +25,7 @@ struct shared_facts {
 //
 // Any thread may call, without the GIL unless a comment allows it. `pinning_` is held across the
 // driver's call, and `ordinal_` publishes `pin_`.
-class shared_memory final : public ref_counted {
+class shared_memory final : public memory_owner {
  public:
   static intrusive_ptr<shared_memory> create(device& home, memory_kind kind, std::size_t size,
                                              cancel_token& stop);
@@ -80,7 +80,7 @@ class shared_memory final : public ref_counted {
   std::optional<metered> counted_;
 
   std::mutex pinning_;
-  intrusive_ptr<ref_counted> pin_;
+  intrusive_ptr<memory_owner> pin_;
   std::atomic<int> ordinal_;                 // of the GPU that has or has pinned it
   unsigned generation_ = this_generation();  // of the process that gave it to that GPU
 };

@@ -1,7 +1,7 @@
 #include "core/memory/suspendable.hpp"
 
+#include "core/backend/platform.hpp"
 #include "core/stream/pending_search.hpp"
-#include "core/stream/platform.hpp"
 #include "core/stream/stream.hpp"
 
 namespace devbuf {
@@ -93,14 +93,14 @@ void suspendable::copy_saved(role host_side, const allocation& saved, cancel_tok
   own.set_allocated(bytes().low, size_, kind(), home_.ordinal);
   request work(saving ? "suspend" : "resume", request::form::pairs);
   const observed_call observed(work.name);
-  work.add(host_side, on_host, saved.keep.get());
+  work.add(host_side, on_host, saved.owner.get());
   work.add(saving ? role::source : role::destination, own, this);
   (saving ? work.writes_pageable : work.reads_pageable) = true;
   work.reaches_gpu_memory = true;
   home_.default_stream().complete(work, stop);
 }
 
-void suspendable::suspend(bool keep, cancel_token& stop) {
+void suspendable::suspend(bool keep_bytes, cancel_token& stop) {
   change turn(*this, stop);
   const bool first = turn.result == state::resident;
   // A resume that failed half way has left it suspended with pages, which go back too.
@@ -110,9 +110,9 @@ void suspendable::suspend(bool keep, cancel_token& stop) {
   wait_for_work_touching({&all, 1}, stop);
   home_.synchronize(stop);
   // Host memory is where the bytes would be kept anyway.
-  if (!keep || home_.ordinal != cpu_ordinal) {
+  if (!keep_bytes || home_.ordinal != cpu_ordinal) {
     allocation saved;
-    if (keep && first && size_ != 0) {
+    if (keep_bytes && first && size_ != 0) {
       saved = back_ends.cpu().allocate(memory_kind::pageable, size_, stop);
       copy_saved(role::destination, saved, stop);
     }
@@ -130,7 +130,7 @@ void suspendable::resume(cancel_token& stop) {
   change turn(*this, stop);
   if (turn.result == state::resident) return;
   commit(stop);
-  if (saved_.keep) copy_saved(role::source, saved_, stop);
+  if (saved_.owner) copy_saved(role::source, saved_, stop);
   saved_ = {};
   turn.result = state::resident;
 }
@@ -166,7 +166,7 @@ void resident_scope::leave::operator()(suspendable* memory) const noexcept {
 void resident_scope::enter_under_lock(extent bytes) {
   suspendable* const found = suspendable::all_.find(bytes);
   if (!found) return;
-  auto& entered = entered_.get().memories;
+  auto& entered = (entered_ ? *entered_ : entered_.emplace()).memories;
   if (!entered.empty() && entered.back().get() == found) return;
   // The slot comes first, so that nothing can fail between counting the call and recording that.
   auto& slot = entered.emplace_back();

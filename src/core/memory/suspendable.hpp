@@ -6,7 +6,6 @@
 #include <span>
 #include <thread>
 
-#include "core/base/lazy.hpp"
 #include "core/memory/mapping.hpp"
 #include "core/memory/range_registry.hpp"
 
@@ -15,7 +14,7 @@ namespace devbuf {
 // Any thread may call, without the GIL unless a comment allows it. A call that uses the memory
 // counts itself in `calls_` and then reads `state_`. suspend() changes `state_` and then waits for
 // that count to reach zero, so one of the two always sees the other.
-class suspendable final : public ref_counted {
+class suspendable final : public typed_owner<owner_type::suspendable> {
  public:
   static intrusive_ptr<suspendable> create(device& home, std::size_t size, cancel_token& stop);
 
@@ -35,7 +34,7 @@ class suspendable final : public ref_counted {
   // Neither does anything the second time. After a failure the state is as it was, except that it
   // counts as suspended once the driver has been asked to take the pages back. They are refused
   // from within a call that is using the memory, since they would wait for that call for ever.
-  void suspend(bool keep, cancel_token& stop);
+  void suspend(bool keep_bytes, cancel_token& stop);
   void resume(cancel_token& stop);
 
   // The GIL may be held for these.
@@ -115,7 +114,7 @@ class resident_scope : immovable {
 
   static constinit inline thread_local const uses* innermost_ = nullptr;
 
-  lazy<uses> entered_;
+  std::optional<uses> entered_;
 };
 
 }  // namespace devbuf

@@ -108,14 +108,9 @@ void add_pairs(request& work, Reader& reader, const List& dsts, const List& srcs
 
 // For copy_batch.
 template <class Reader, class List>
-void add_batch(request& work, Reader& reader, const List& dsts, const List& srcs) {
-  add_pairs(work, reader, dsts, srcs,
-            [](const view& dst, const view& src) { check_pair(dst, src); });
-}
-
-// The same with cast=True.
-template <class Reader, class List>
-void add_cast_batch(request& work, Reader& reader, const List& dsts, const List& srcs) {
+void add_batch(request& work, Reader& reader, const List& dsts, const List& srcs, bool casting) {
+  const auto plain = [](const view& dst, const view& src) { check_pair(dst, src); };
+  if (!casting) return add_pairs(work, reader, dsts, srcs, plain);
   add_pairs(work, reader, dsts, srcs, [&](const view& dst, const view& src) {
     work.casts.push_back(check_cast_pair(dst, src));
   });

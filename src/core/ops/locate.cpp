@@ -34,9 +34,9 @@ class locator {
 
   void locate(region& part, role side) {
     if (!last_.range.contains(part.span)) last_ = locate_or_refuse(gpus_, part.span, part.at.kind);
-    if (last_.partly_pinned) observation::blame(reason::partly_pinned);
+    if (last_.partly_pinned) observation::add_reason(reason::partly_pinned);
     // A short bytes object has no hold, so it must be read during the call even if it is pinned.
-    if (part.at.immutable && !part.keep && last_.at.kind != memory_kind::pageable) {
+    if (part.at.immutable && !part.owner && last_.at.kind != memory_kind::pageable) {
       part.at = {.maybe_pinned = true};
       return;
     }
@@ -57,7 +57,7 @@ class locator {
  private:
   gpu_platform& gpus_;
   pointer_info last_;
-  const ref_counted* held_ = nullptr;
+  const memory_owner* held_ = nullptr;
 };
 
 void locate_regions(request& work, gpu_platform& gpus, bool for_gpu) {
@@ -66,7 +66,7 @@ void locate_regions(request& work, gpu_platform& gpus, bool for_gpu) {
   const auto locate_one = [&](region& part, role side) {
     if (is_located(part.at.kind) || part.span.size() == 0) return;
     // Staging a short bytes object in a batch is cheaper than asking whether it is pinned.
-    const bool constant = part.at.immutable && (!for_gpu || (batch && !part.keep));
+    const bool constant = part.at.immutable && (!for_gpu || (batch && !part.owner));
     if (constant || (!for_gpu && part.at.kind == memory_kind::pageable)) {
       part.at = {.maybe_pinned = true};
     } else {
@@ -113,14 +113,14 @@ struct survey {
 
 // Lists the request's files, and gives each of their regions its index in that list.
 [[gnu::noinline]] void number_files(request& work) {
-  std::unordered_map<const ref_counted*, std::int16_t> numbers;
+  std::unordered_map<const memory_owner*, std::int16_t> numbers;
   work.for_each_region([&](region& part) {
     if (part.at.kind != memory_kind::file || part.span.size() == 0) return;
     const auto [entry, added] =
-        numbers.try_emplace(part.keep.get(), static_cast<std::int16_t>(work.files.size()));
+        numbers.try_emplace(part.owner.get(), static_cast<std::int16_t>(work.files.size()));
     if (added && numbers.size() > INT16_MAX)
       fail(failure::value, "one call takes at most ", INT16_MAX, " open files; split the batch");
-    if (added) work.files.push_back(static_cast<open_file*>(part.keep.get()));
+    if (added) work.files.push_back(part.owner->as<open_file>());
     part.at.ordinal = entry->second;
   });
   work.writes_file = std::ranges::any_of(
@@ -163,7 +163,7 @@ int locate(request& work, const stream_choice& choice) {
   return found.gpu;
 }
 
-intrusive_ptr<ref_counted> locate(view& array) {
+intrusive_ptr<memory_owner> locate(view& array) {
   if (is_located(array.kind)) return {};
   const bool claims_gpu = array.kind == memory_kind::unknown_gpu;
   gpu_platform* const gpus = claims_gpu ? &back_ends.gpus() : back_ends.gpus_if_in_use();

@@ -2,8 +2,8 @@
 // All of this may call the driver, so it needs the GIL released.
 #pragma once
 
+#include "core/ops/stream_choice.hpp"
 #include "core/plan/request.hpp"
-#include "core/stream/stream_choice.hpp"
 
 namespace devbuf {
 
@@ -13,6 +13,6 @@ int locate(request& work, const stream_choice& choice);
 
 // The same for a view. Host memory is looked up only if some library has started the driver. If it
 // lies in one of devbuf's pins, the result is that pin, which the caller must hold with the view.
-intrusive_ptr<ref_counted> locate(view& array);
+intrusive_ptr<memory_owner> locate(view& array);
 
 }  // namespace devbuf

@@ -48,8 +48,8 @@ bool is_surely_pageable(const view& array) {
   return back_ends.gpus().is_surely_pageable(array.span());
 }
 
-// Does a call with no stream that would have been inline, had the driver not needed asking whether
-// its memory is pinned.
+// The asked path: does a call with no stream that would have been inline, had the driver not needed
+// asking whether its memory is pinned.
 bool try_after_asking(const operand& dst, const operand* src, const pattern* value) {
   const auto suits = [](const operand& each) {
     const view& array = *each.array;
@@ -60,7 +60,11 @@ bool try_after_asking(const operand& dst, const operand* src, const pattern* val
   };
   // The first test saves a download the question about its destination.
   if ((src && on_gpu(src->array->kind)) || !suits(dst) || (src && !suits(*src))) return false;
-  src ? copy_at_once(*dst.array, *src->array) : fill_at_once(*dst.array, *value);
+  if (src) {
+    copy_at_once(*dst.array, *src->array);
+  } else {
+    fill_at_once(*dst.array, *value);
+  }
   return true;
 }
 
@@ -94,15 +98,44 @@ template <class Attempt>
   return true;
 }
 
-// It is kept out of line so that the direct path does not set up a request's large stack frame.
-[[gnu::noinline]] void perform_planned(operand& dst, operand* src, const pattern* value,
-                                       const stream_choice& choice, cancel_token& stop) {
+[[gnu::always_inline]] inline bool try_direct_fill(operand& dst, const pattern& value,
+                                                   const stream_choice& choice) {
+  const view& to = *dst.array;
+  return value.is_word_for(to.data, to.nbytes) &&
+         try_direct(to, nullptr, choice, [&](stream& on) __attribute__((always_inline)) {
+           return within_reach(to, on) &&
+                  on.try_direct_call({to.data, to.nbytes, to.kind, 0, &value}, dst, nullptr);
+         });
+}
+
+[[gnu::always_inline]] inline bool try_direct_copy(operand& dst, operand& src,
+                                                   const stream_choice& choice) {
+  const view& to = *dst.array;
+  const view& from = *src.array;
+  return try_direct(to, &from, choice, [&](stream& on) __attribute__((always_inline)) {
+    if (!within_reach(to, on)) return false;
+    const direct_call call{to.data, to.nbytes, to.kind, from.data, nullptr};
+    const bool held = within_reach(from, on);
+    // The driver's copy cannot take an overlap, and between pinned buffers it blocks the caller.
+    const bool suits = held ? !extent{to.data, to.data + to.nbytes}.overlaps(
+                                  {from.data, from.data + from.nbytes}) &&
+                                  (on_gpu(to.kind) || on_gpu(from.kind))
+                            : !src.producer && can_upload_directly(to, from);
+    return suits && on.try_direct_call(call, dst, held ? &src : nullptr);
+  });
+}
+
+// What follows when the direct path has declined. It is kept out of line so that the direct path
+// does not set up a request's large stack frame.
+[[gnu::noinline]] void perform_slowly(operand& dst, operand* src, const pattern* value,
+                                      stream_choice choice, cancel_token& stop) {
   if (!choice.given() && try_after_asking(dst, src, value)) return;
   // A bare handle gets its turn at the direct path once it has been looked up.
+  intrusive_ptr<stream> found;
   if (choice.handle && !choice.known && on_gpu(dst.array->kind) && dst.array->nbytes != 0) {
-    const intrusive_ptr<stream> found = choice.resolve(dst.array->ordinal);
-    const stream_choice known{found.get(), choice.handle, choice.ordinal};
-    return src ? perform_copy(dst, *src, known, stop) : perform_fill(dst, *value, known, stop);
+    found = choice.resolve(dst.array->ordinal);
+    choice.known = found.get();
+    if (src ? try_direct_copy(dst, *src, choice) : try_direct_fill(dst, *value, choice)) return;
   }
   request work(src ? "copy" : "fill", src ? request::form::pairs : request::form::fill);
   dst.add_to(work, role::destination);
@@ -127,31 +160,11 @@ bool try_copy_inline(const view& dst, const view& src, const stream_choice& choi
 
 void perform_fill(operand& dst, const pattern& value, const stream_choice& choice,
                   cancel_token& stop) {
-  const view& to = *dst.array;
-  const bool done =
-      value.is_word_for(to.data, to.nbytes) &&
-      try_direct(to, nullptr, choice, [&](stream& on) __attribute__((always_inline)) {
-        return within_reach(to, on) &&
-               on.try_direct_call({to.data, to.nbytes, to.kind, 0, &value}, dst, nullptr);
-      });
-  if (!done) perform_planned(dst, nullptr, &value, choice, stop);
+  if (!try_direct_fill(dst, value, choice)) perform_slowly(dst, nullptr, &value, choice, stop);
 }
 
 void perform_copy(operand& dst, operand& src, const stream_choice& choice, cancel_token& stop) {
-  const view& to = *dst.array;
-  const view& from = *src.array;
-  const bool done = try_direct(to, &from, choice, [&](stream& on) __attribute__((always_inline)) {
-    if (!within_reach(to, on)) return false;
-    const direct_call call{to.data, to.nbytes, to.kind, from.data, nullptr};
-    const bool held = within_reach(from, on);
-    // The driver's copy cannot take an overlap, and between pinned buffers it blocks the caller.
-    const bool suits = held ? !extent{to.data, to.data + to.nbytes}.overlaps(
-                                  {from.data, from.data + from.nbytes}) &&
-                                  (on_gpu(to.kind) || on_gpu(from.kind))
-                            : !src.producer && can_upload_directly(to, from);
-    return suits && on.try_direct_call(call, dst, held ? &src : nullptr);
-  });
-  if (!done) perform_planned(dst, &src, nullptr, choice, stop);
+  if (!try_direct_copy(dst, src, choice)) perform_slowly(dst, &src, nullptr, choice, stop);
 }
 
 void perform_cast(const operand& dst, const operand& src, conversion cast,
@@ -170,6 +183,16 @@ void perform(request& work, const stream_choice& choice, cancel_token& stop) {
   if (choice.handle) return choice.resolve(ordinal)->submit(work, stop);
   order_without_stream(work, ordinal, stop);
   device_at(ordinal).default_stream().complete(work, stop);
+}
+
+started_transfer start_transfer(request& work, std::size_t bytes, const stream_choice& choice,
+                                private_stream* own, intrusive_ptr<completion_handler> handler) {
+  const resident_scope resident(work);
+  const int ordinal = locate(work, choice);
+  const intrusive_ptr<stream> on =
+      own && !choice.given() ? own->on(ordinal) : choice.resolve(ordinal);
+  return {on,
+          bytes == 0 ? stream::receipt{.over = true} : on->submit_async(work, std::move(handler))};
 }
 
 }  // namespace devbuf

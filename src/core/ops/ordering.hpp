@@ -3,8 +3,8 @@
 
 #include <optional>
 
+#include "core/ops/stream_choice.hpp"
 #include "core/plan/request.hpp"
-#include "core/stream/stream_choice.hpp"
 
 namespace devbuf {
 

@@ -10,7 +10,7 @@
 #include "core/plan/checks.hpp"
 #include "core/plan/planner.hpp"
 #include "core/stream/pending_search.hpp"
-#include "core/stream/pooled_stream.hpp"
+#include "core/stream/tracked_queue.hpp"
 
 namespace devbuf {
 namespace {
@@ -63,12 +63,12 @@ prepared_batch::prepared_batch(request copies) : size_(copies.dsts.size()) {
   requests_.push_back(std::move(copies));
 }
 
-void prepared_batch::add_fill(const view& dst, ref_counted* keep, const pattern& value) {
+void prepared_batch::add_fill(const view& dst, memory_owner* owner, const pattern& value) {
   add_to_total(nbytes_, dst.nbytes, "fills", size_ - requests_[0].dsts.size());
   check_piece_count(++size_);
   if (dst.nbytes == 0) return;
   request work(name, request::form::fill);
-  work.add(role::destination, dst, keep);
+  work.add(role::destination, dst, owner);
   if (dst.c_contiguous && dst.nbytes <= tuning.fill_as_copy_max) {
     return short_fills_.push_back(
         {std::move(work.dsts[0]), {reinterpret_cast<const char*>(value.data()), value.width()}});
@@ -81,7 +81,7 @@ void prepared_batch::add_fill(const view& dst, ref_counted* keep, const pattern&
 void prepared_batch::turn_fills_into_copies(cancel_token& stop) {
   struct block {
     view bytes;
-    intrusive_ptr<ref_counted> keep;
+    intrusive_ptr<memory_owner> owner;
   };
   std::map<std::tuple<memory_kind, int, std::string_view>, block> blocks;
   // The longest come first, so that each block is made long enough for the rest.
@@ -91,23 +91,23 @@ void prepared_batch::turn_fills_into_copies(cancel_token& stop) {
   for (short_fill& each : short_fills_) {
     const view wanted = block_for(each.dst);
     block& found = blocks[{wanted.kind, wanted.ordinal, each.value}];
-    if (!found.keep) {
-      auto [start, keep] = device_at(wanted.ordinal).allocate(wanted.kind, wanted.nbytes, stop);
-      found = {wanted, std::move(keep)};
+    if (!found.owner) {
+      auto [start, owner] = device_at(wanted.ordinal).allocate(wanted.kind, wanted.nbytes, stop);
+      found = {wanted, std::move(owner)};
       found.bytes.data = start;
       pattern value;
       read_pattern(each.value.data(), each.value.size(), value);
       // On a stream of its own, so that it waits for nobody's work.
       request fill("Batch", request::form::fill);
-      fill.add(role::destination, found.bytes, found.keep.get());
+      fill.add(role::destination, found.bytes, found.owner.get());
       fill.value = value;
-      const auto borrowed = pooled_stream::borrow(device_at(wanted.ordinal));
+      const auto borrowed = side_stream::borrow(device_at(wanted.ordinal));
       borrowed->queue().run(fill, stop);
       borrowed->queue().drain(stop);
     }
     if (!copies.casts.empty()) copies.casts.emplace_back();
     copies.srcs.push_back({{found.bytes.data, found.bytes.data + wanted.nbytes},
-                           found.keep,
+                           found.owner,
                            0,
                            {wanted.ordinal, wanted.kind}});
     copies.dsts.push_back(std::move(each.dst));
@@ -121,7 +121,7 @@ void prepared_batch::prepare(cancel_token& stop) {
   for (request& each : requests_) {
     each.producers.clear();  // they are asked at each run
     each.for_each_region([&](const region& part) {
-      if (check_unmoved(part.keep.get())) movable_.push_back(part.keep.get());
+      if (check_unmoved(part.owner.get())) resizable_.push_back(part.owner.get());
       if (part.span.size() != 0) bytes_.push_back(part.span);
     });
   }
@@ -167,7 +167,7 @@ void prepared_batch::prepare_plan(cancel_token& stop) {
   }
   std::ranges::sort(borrowed_, {}, [](const auto& it) { return it.first.low; });
   stream& legacy = device_at(ordinal_).default_stream();
-  made->recording = legacy.backend().record_launches(legacy, made->plans[0], stop);
+  made->recording = legacy.backend().executor.record(legacy, made->plans[0], stop);
   if (made->plans[0].empty()) made->plans.pop_front();
   plan_ = std::move(made);
 }
@@ -237,7 +237,7 @@ void prepared_batch::check_can_run(const stream_choice& on) const {
 
 void prepared_batch::run(const stream_choice& choice, std::span<const batch_producer> producers,
                          cancel_token& stop) const {
-  for (const ref_counted* each : movable_) check_unmoved(each);
+  for (const memory_owner* each : resizable_) check_unmoved(each);
   const resident_scope resident(bytes_);
   if (!try_plan(choice, producers, stop)) run_requests(choice, producers, stop);
 }

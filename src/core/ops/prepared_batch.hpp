@@ -6,8 +6,8 @@
 #include <string>
 #include <vector>
 
+#include "core/ops/stream_choice.hpp"
 #include "core/stream/prepared_plan.hpp"
-#include "core/stream/stream_choice.hpp"
 
 namespace devbuf {
 
@@ -31,8 +31,8 @@ class prepared_batch final : public ref_counted {
   // Takes the checked pairs.
   explicit prepared_batch(request copies);
 
-  // The destination and the value must have been checked. `keep` is as in request::add.
-  void add_fill(const view& dst, ref_counted* keep, const pattern& value);
+  // The destination and the value must have been checked. `owner` is as in request::add.
+  void add_fill(const view& dst, memory_owner* owner, const pattern& value);
 
   // The rest need the GIL released.
   void prepare(cancel_token& stop);
@@ -66,7 +66,7 @@ class prepared_batch final : public ref_counted {
   int ordinal_ = cpu_ordinal;  // of the first GPU among the operands
   bool one_home_ = true;       // every operand, pinned ones too, belongs to that GPU
   std::vector<extent> bytes_;  // of the operands, in order
-  std::vector<const ref_counted*> movable_;
+  std::vector<const memory_owner*> resizable_;
   // What only the driver knew to be within the GPU's reach, such as another library's pin.
   std::vector<std::pair<extent, memory_kind>> borrowed_;
 };

@@ -8,7 +8,6 @@
 #include "core/array/conversion.hpp"
 #include "core/array/pattern.hpp"
 #include "core/array/self_overlap.hpp"
-#include "core/base/error.hpp"
 
 namespace devbuf {
 namespace {
@@ -138,23 +137,23 @@ void refuse_moved() {
        "described; make the Array or Buffer anew, and leave a tensor alone while it is in use");
 }
 
-bool check_unmoved(const ref_counted* keep) {
-  const memory_state now = keep ? keep->state_of_memory() : memory_state::fixed;
+bool check_unmoved(const memory_owner* owner) {
+  const memory_state now = owner ? owner->state_of_memory() : memory_state::fixed;
   if (now == memory_state::moved) refuse_moved();
   return now != memory_state::fixed;
 }
 
 bool check_unmoved(const request& work) {
-  bool movable = false;
+  bool resizable = false;
   for (const region_list* side : {&work.dsts, &work.srcs}) {
-    for (const region& part : *side) movable |= check_unmoved(part.keep.get());
+    for (const region& part : *side) resizable |= check_unmoved(part.owner.get());
   }
-  return movable;
+  return resizable;
 }
 
 bool can_check_unmoved(const request& work) noexcept {
   const auto unknown = [](const region& part) {
-    return part.keep && part.keep->state_of_memory() == memory_state::unknown;
+    return part.owner && part.owner->state_of_memory() == memory_state::unknown;
   };
   return std::ranges::none_of(work.dsts, unknown) && std::ranges::none_of(work.srcs, unknown);
 }

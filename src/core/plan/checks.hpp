@@ -29,10 +29,10 @@ inline void check_destination(const view& dst) {
     check_awkward_destination(dst);
 }
 
-// These throw a ValueError if movable memory has been freed or moved. `keep` may be null. They
-// return whether there is any movable memory.
+// These throw a ValueError if resizable memory has been freed or moved. `owner` may be null. They
+// return whether there is any resizable memory.
 [[noreturn]] void refuse_moved();
-bool check_unmoved(const ref_counted* keep);
+bool check_unmoved(const memory_owner* owner);
 bool check_unmoved(const request& work);
 // False if they would miss a move, so that the request must not be left to a job.
 bool can_check_unmoved(const request& work) noexcept;

@@ -179,7 +179,11 @@ std::vector<call_record> recorder::records() const {
 void recorder::add_to_all(const call_record& record) noexcept {
   const std::scoped_lock guard(recording_lock);
   for (recorder& each : recorders) {
-    each.records_.size() < most_records ? each.records_.push_back(record) : void(++each.dropped_);
+    if (each.records_.size() < most_records) {
+      each.records_.push_back(record);
+    } else {
+      ++each.dropped_;
+    }
   }
 }
 

@@ -12,7 +12,6 @@
 #include <vector>
 
 #include "core/base/intrusive_list.hpp"
-#include "core/base/lazy.hpp"
 #include "core/plan/request.hpp"
 
 namespace devbuf {
@@ -81,7 +80,7 @@ class observation : immovable {
     return watchers_.load(std::memory_order_relaxed) != 0;
   }
 
-  [[gnu::always_inline]] static void blame(reason why) noexcept {
+  [[gnu::always_inline]] static void add_reason(reason why) noexcept {
     if (observation* const call = current()) [[unlikely]]
       call->record_.reasons |= static_cast<std::uint8_t>(1U << static_cast<unsigned>(why));
   }
@@ -139,11 +138,11 @@ class observed_call : immovable {
  public:
   [[gnu::always_inline]] explicit observed_call(const char* operation) noexcept {
     if (observation::wanted()) [[unlikely]]
-      seen_.get(operation);
+      seen_.emplace(operation);
   }
 
  private:
-  lazy<observation> seen_;
+  std::optional<observation> seen_;
 };
 
 // Keeps the records of all threads' calls from start() to stop(). Any thread may call. One lock

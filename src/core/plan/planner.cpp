@@ -100,7 +100,11 @@ class planner {
     small_vector<hashed_layer, 128> layers;
     for (std::size_t i = 0; i < work_.dsts.size(); ++i) {
       if (work_.dsts[i].span.size() == 0) continue;
-      layer_overlaps(i) ? add_overlapped_layer(i) : layers.push_back({geometry_hash(i), i});
+      if (layer_overlaps(i)) {
+        add_overlapped_layer(i);
+      } else {
+        layers.push_back({geometry_hash(i), i});
+      }
     }
     if (!std::ranges::is_sorted(layers)) std::ranges::sort(layers);
     small_vector<std::span<const hashed_layer>, 4> groups;
@@ -167,7 +171,9 @@ class planner {
     // Two files can report one inode number, as snapshots do over NFS, and then share addresses. So
     // that copy is made. It is safe in one file too, where each byte is written as it was read.
     const bool in_place = to.base == from.base && to.same_shape(from);
-    if (in_place && (dst.at.kind != memory_kind::file || dst.at.ordinal == src.at.ordinal)) return;
+    if (in_place &&
+        (dst.at.kind != memory_kind::file || dst.at.file_index() == src.at.file_index()))
+      return;
     // A series can end in the middle of a piece. Reordering that one would change which bytes move.
     const bool whole = to.size() == size && from.size() == size;
     if (whole) reorder_for(to, dst.at, from, src.at);
@@ -199,8 +205,8 @@ class planner {
                  ? -1
                  : static_cast<int>(std::min(at.kind, memory_kind::managed));
     };
-    nearness(src_at) < nearness(dst_at) ? reorder(src, dst, {cast.from, cast.to})
-                                        : reorder(dst, src, cast);
+    if (nearness(src_at) < nearness(dst_at)) return reorder(src, dst, {cast.from, cast.to});
+    reorder(dst, src, cast);
   }
 
   void add_through_temporary(strided_layout dst, memory_location dst_at, strided_layout src,
@@ -249,8 +255,8 @@ class planner {
         block_size * work_.dst_index.size() < tuning.blocks_two_hops_min) {
       return;
     }
-    on_gpu(to) ? sort_pairs(work_.src_index, work_.dst_index)
-               : sort_pairs(work_.dst_index, work_.src_index);
+    if (on_gpu(to)) return sort_pairs(work_.src_index, work_.dst_index);
+    sort_pairs(work_.dst_index, work_.src_index);
   }
 
   static void sort_pairs(ssize_array& lead, ssize_array& other) {

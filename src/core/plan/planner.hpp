@@ -19,7 +19,7 @@ class temporary_source {
 };
 
 // The longest index and layer lists in one strided piece. A kernel reads them from a table, which
-// must fit in one segment of the table arena.
+// must fit in one slab of the table arena.
 inline constexpr std::size_t most_indices_per_piece = 8192;
 inline constexpr std::size_t most_layers_per_piece = 4096;
 

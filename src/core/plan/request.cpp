@@ -4,11 +4,11 @@
 
 namespace devbuf {
 
-void request::add_strided(role side, const view& array, ref_counted* keep) {
+void request::add_strided(role side, const view& array, memory_owner* owner) {
   const bool blocks = shape == form::blocks;
   if (blocks && array.shape.empty())
     fail(failure::value, "an array of blocks needs at least one axis");
-  region& added = add_region(side, array, keep);
+  region& added = add_region(side, array, owner);
   if (array.nbytes == 0) return;
   strided_layout& layout = layouts.emplace_back(strided_layout::over(array, blocks ? 1 : 0));
   if (blocks) layout.axes.push_back({static_cast<std::size_t>(array.shape[0]), array.strides[0]});

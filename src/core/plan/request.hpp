@@ -9,7 +9,7 @@
 #include "core/array/pattern.hpp"
 #include "core/array/strided_layout.hpp"
 #include "core/array/view.hpp"
-#include "core/base/ref_counted.hpp"
+#include "core/base/memory_owner.hpp"
 #include "core/base/small_vector.hpp"
 
 namespace devbuf {
@@ -25,9 +25,9 @@ constexpr bool is_default(stream_handle handle) noexcept { return handle <= per_
 
 // What the planner needs to know about a region's memory. It fits in 32 bits.
 struct memory_location {
-  std::int16_t ordinal = cpu_ordinal;  // for a located file, its index in request::files
+  std::int16_t ordinal = cpu_ordinal;
   memory_kind kind = memory_kind::pageable;
-  // It is in the same allocation as the region before it, whose `keep` serves for both.
+  // It is in the same allocation as the region before it, whose `owner` serves for both.
   bool follows : 1 = false;
   // Nothing can be writing it, so it is safe to read at once even if it turns out to be pinned.
   bool immutable : 1 = false;
@@ -35,12 +35,15 @@ struct memory_location {
   // after the call has returned, so it must be staged and never handed over directly.
   bool maybe_pinned : 1 = false;
   std::uint8_t unused : 5 = 0;  // with no padding, the router can compare these as numbers
+
+  // A file is on no device, so once it is located `ordinal` is its index in request::files.
+  std::size_t file_index() const noexcept { return static_cast<std::size_t>(ordinal); }
 };
 
 // One operand of a request.
 struct region {
   extent span;
-  intrusive_ptr<ref_counted> keep;
+  intrusive_ptr<memory_owner> owner;
   std::uint32_t layout_number = 0;  // 0 if contiguous, else 1 + its index in request::layouts
   memory_location at;
 };
@@ -65,12 +68,12 @@ class request {
 
   region_list& regions(role side) noexcept { return side == role::destination ? dsts : srcs; }
 
-  // `keep` is null for memory that the caller keeps alive: a short bytes object during the call, or
-  // a bare address from C.
-  [[gnu::always_inline]] void add(role side, const view& array, ref_counted* keep) {
+  // `owner` is null for memory that the caller keeps alive: a short bytes object during the call,
+  // or a bare address from C.
+  [[gnu::always_inline]] void add(role side, const view& array, memory_owner* owner) {
     if (shape == form::blocks || !array.c_contiguous) [[unlikely]]
-      return add_strided(side, array, keep);
-    add_region(side, array, keep);
+      return add_strided(side, array, owner);
+    add_region(side, array, owner);
   }
 
   // Orders the request after `handle`, for the region added last on that side.
@@ -124,41 +127,39 @@ class request {
   small_vector<open_file*, 1> files;  // which the regions keep alive
   bool touches_pageable() const noexcept { return reads_pageable || writes_pageable; }
   bool touches_file() const noexcept { return !files.empty(); }
-  open_file& file_at(memory_location at) const noexcept {
-    return *files[static_cast<std::size_t>(at.ordinal)];
-  }
+  open_file& file_at(memory_location at) const noexcept { return *files[at.file_index()]; }
 
  private:
-  [[gnu::always_inline]] region& add_region(role side, const view& array, ref_counted* keep) {
+  [[gnu::always_inline]] region& add_region(role side, const view& array, memory_owner* owner) {
     if (array.nbytes == 0) [[unlikely]]
       return regions(side).emplace_back();
-    // Only GPU and pinned memory are known to be one allocation. Other host memory with one `keep`
+    // Only GPU and pinned memory are known to be one allocation. Other host memory with one `owner`
     // can still lie in several registrations.
     const bool one_allocation = gpu_can_reach(array.kind);
-    ref_counted*& previous = last_keep_[static_cast<std::size_t>(side)];
-    const bool follows = keep == previous && keep && one_allocation;
-    if (!follows) previous = one_allocation ? keep : nullptr;
+    memory_owner*& previous = last_owner_[static_cast<std::size_t>(side)];
+    const bool follows = owner == previous && owner && one_allocation;
+    if (!follows) previous = one_allocation ? owner : nullptr;
     return regions(side).emplace_back(
         array.span(),
-        follows ? intrusive_ptr<ref_counted>() : intrusive_ptr<ref_counted>::retain(keep), 0U,
+        follows ? intrusive_ptr<memory_owner>() : intrusive_ptr<memory_owner>::retain(owner), 0U,
         memory_location{array.ordinal, array.kind, follows, array.immutable});
   }
 
   // In a request for blocks, the array's first axis counts them. It is kept as the layout's last
   // axis, and never merged.
-  void add_strided(role side, const view& array, ref_counted* keep);
+  void add_strided(role side, const view& array, memory_owner* owner);
 
-  ref_counted* last_keep_[2] = {};
+  memory_owner* last_owner_[2] = {};
 };
 
 // One argument of a fill or a copy, before it is known whether the call needs a request.
 struct operand {
   const view* array = nullptr;
-  intrusive_ptr<ref_counted> keep;  // may be null in the cases that request::add allows
+  intrusive_ptr<memory_owner> owner;  // may be null in the cases that request::add allows
   std::optional<stream_handle> producer;
 
   void add_to(request& work, role side) const {
-    work.add(side, *array, keep.get());
+    work.add(side, *array, owner.get());
     if (producer) work.add_producer(side, *producer);
   }
 };

@@ -8,29 +8,29 @@ namespace devbuf {
 void address_index::paint(extent range, position after) {
   if (range.size() == 0) return;
   const auto split_at = [&](address edge) {
-    const auto next = segments_.lower_bound(edge);
-    if (next == segments_.begin() || std::prev(next)->second.high <= edge) return next;
-    segment& cut = std::prev(next)->second;
-    const auto rest = segments_.emplace_hint(next, edge, cut);
+    const auto next = intervals_.lower_bound(edge);
+    if (next == intervals_.begin() || std::prev(next)->second.high <= edge) return next;
+    interval& cut = std::prev(next)->second;
+    const auto rest = intervals_.emplace_hint(next, edge, cut);
     cut.high = edge;
     return rest;
   };
   const auto beyond = split_at(range.high);
   auto start = split_at(range.low);
-  start = segments_.insert_or_assign(start, range.low, segment{range.high, after});
-  segments_.erase(std::next(start), beyond);
+  start = intervals_.insert_or_assign(start, range.low, interval{range.high, after});
+  intervals_.erase(std::next(start), beyond);
 }
 
 position address_index::look_up(const extent_set& bytes, position first) noexcept {
   // Segments of items that have left the queue are dropped whenever the index has doubled.
-  if (segments_.size() > 2 * size_after_purge_) {
-    std::erase_if(segments_, [&](const auto& each) { return each.second.after <= first; });
-    size_after_purge_ = segments_.size();
+  if (intervals_.size() > 2 * size_after_purge_) {
+    std::erase_if(intervals_, [&](const auto& each) { return each.second.after <= first; });
+    size_after_purge_ = intervals_.size();
   }
   position newest = 0;
   for (const extent& range : bytes.ranges()) {
-    for (auto each = std::make_reverse_iterator(segments_.lower_bound(range.high));
-         each != segments_.rend() && each->second.high > range.low; ++each) {
+    for (auto each = std::make_reverse_iterator(intervals_.lower_bound(range.high));
+         each != intervals_.rend() && each->second.high > range.low; ++each) {
       newest = std::max(newest, each->second.after);
     }
   }

@@ -42,14 +42,14 @@ class address_index {
 
   // Call this when the queue has become empty.
   void clear() noexcept {
-    if (segments_.empty()) [[likely]]
+    if (intervals_.empty()) [[likely]]
       return;
-    segments_.clear();
+    intervals_.clear();
     size_after_purge_ = 0;
   }
 
  private:
-  struct segment {
+  struct interval {
     address high;
     position after;
   };
@@ -58,7 +58,7 @@ class address_index {
   position look_up(const extent_set& bytes, position first) noexcept;
 
   // Disjoint ranges by their low address, each with the newest indexed item that touches it.
-  std::map<address, segment> segments_;
+  std::map<address, interval> intervals_;
   std::size_t size_after_purge_ = 0;
   position indexed_ = 0;  // the items before this are in the index, or have left the queue
   position due_ = 0;      // those before this go into it at the next search

@@ -4,8 +4,8 @@
 #include <cstdio>
 #include <mutex>
 
+#include "core/backend/open_file.hpp"
 #include "core/base/error.hpp"
-#include "core/files/open_file.hpp"
 
 namespace devbuf {
 namespace {
@@ -31,7 +31,7 @@ std::string paths_written_by(const request& work) noexcept {
   try {
     std::string text;
     for (const open_file* file : work.files) {
-      const auto within = [&](const region& dst) { return file->window().overlaps(dst.span); };
+      const auto within = [&](const region& dst) { return file->addresses().overlaps(dst.span); };
       if (std::ranges::any_of(work.dsts, within))
         text += concat(text.empty() ? "; incomplete: '" : ", '", file->path(), "'");
     }
@@ -45,8 +45,8 @@ bool any_overlaps(const region_list& regions, extent bytes) noexcept {
   return std::ranges::any_of(regions, [&](const region& it) { return it.span.overlaps(bytes); });
 }
 
-address window_of(extent in_file) noexcept {
-  return in_file.low - file_window::offset_of(in_file.low);
+address file_start(extent in_file) noexcept {
+  return in_file.low - file_address_range::offset_of(in_file.low);
 }
 
 }  // namespace
@@ -56,12 +56,12 @@ failed_work::failed_work(const request& work) {
   bool own = false;
   for (const region& dst : work.dsts) {
     if (dst.span.size() == 0) continue;
-    if (!dst.at.follows) own = dst.keep && dst.keep->allocated_on(dst.at.ordinal);
+    if (!dst.at.follows) own = dst.owner && dst.owner->allocated_on(dst.at.ordinal);
     const bool file = dst.at.kind == memory_kind::file;
     unwritten_.push_back({dst.span, file  ? place::file
                                     : own ? place::own_memory
                                           : place::other_memory});
-    if (file && first_file_ == 0) first_file_ = window_of(dst.span);
+    if (file && first_file_ == 0) first_file_ = file_start(dst.span);
   }
 }
 
@@ -73,7 +73,7 @@ void failed_work::update(const char* during, Change change) noexcept {
   for (failed_work& each : list_) change(each);
   list_.remove_if([&](failed_work& each) {
     if (!each.from_.owner && !each.has_file_part()) each.print(during);
-    if (!each.told_ || !each.unwritten_.empty()) return false;
+    if (!each.reported_ || !each.unwritten_.empty()) return false;
     delete &each;
     return true;
   });
@@ -90,18 +90,18 @@ bool failed_work::has_file_part() const noexcept {
 
 // A full disk fails every write that was queued. One report stands for all those to the same files,
 // or for all those to memory on the same stream.
-void failed_work::mark_told() noexcept {
-  if (told_) return;
+void failed_work::mark_reported() noexcept {
+  if (reported_) return;
   for (failed_work& each : list_) {
     const bool alike = each.first_file_ == first_file_ && each.paths_ == paths_ &&
                        (first_file_ != 0 || each.from_.stream == from_.stream);
-    each.told_ = each.told_ || alike;
+    each.reported_ = each.reported_ || alike;
   }
 }
 
 void failed_work::print(const char* during) noexcept {
-  if (told_) return;
-  mark_told();
+  if (reported_) return;
+  mark_reported();
   try {
     std::rethrow_exception(problem_);
   } catch (const std::exception& cause) {
@@ -130,16 +130,16 @@ void failed_work::raise_for_use(const extent_set& bytes) {
   std::exception_ptr first;
   address raised_file = 0;
   update("using a file", [&](failed_work& each) {
-    if (each.told_ && each.acknowledged_) return;
+    if (each.reported_ && each.acknowledged_) return;
     each.drop_parts([&](const part& lost) {
       if (!bytes.overlaps(lost.bytes)) return false;
-      const address file = lost.in == place::file ? window_of(lost.bytes) : 0;
+      const address file = lost.in == place::file ? file_start(lost.bytes) : 0;
       if (!first) {
         first = each.problem_;
         raised_file = file;
       }
       if (file != 0 && file != raised_file) return false;  // that file raises its own next time
-      if (file != 0 || each.first_file_ == 0) each.mark_told();
+      if (file != 0 || each.first_file_ == 0) each.mark_reported();
       return true;
     });
   });
@@ -152,7 +152,7 @@ void failed_work::raise_for_file(extent bytes) {
     each.drop_parts([&](const part& lost) {
       if (!bytes.overlaps(lost.bytes)) return false;
       if (!first) first = each.problem_;
-      each.mark_told();
+      each.mark_reported();
       return true;
     });
   });
@@ -173,7 +173,7 @@ std::exception_ptr failed_work::in_sources(const request& work, const void* stre
 
 void failed_work::note_raised(const std::exception_ptr& problem) noexcept {
   update("waiting", [&](failed_work& each) {
-    if (each.problem_ == problem) each.mark_told();
+    if (each.problem_ == problem) each.mark_reported();
   });
 }
 
@@ -182,7 +182,7 @@ void failed_work::acknowledge(const void* owner, std::uint64_t upto) noexcept {
     if (each.from_.owner != owner || each.from_.number > upto) return;
     each.from_.owner = nullptr;
     each.acknowledged_ = true;
-    each.told_ = each.told_ || each.first_file_ == 0;
+    each.reported_ = each.reported_ || each.first_file_ == 0;
     each.drop_parts([](const part& lost) { return lost.in != place::file; });
   });
 }
@@ -190,7 +190,7 @@ void failed_work::acknowledge(const void* owner, std::uint64_t upto) noexcept {
 void failed_work::hand_over(const void* owner) noexcept {
   update("waiting", [&](failed_work& each) {
     if (each.from_.owner != owner) return;
-    each.told_ = true;
+    each.reported_ = true;
     each.unwritten_.clear();
   });
 }
@@ -205,7 +205,7 @@ void failed_work::disown(const void* owner, const char* during) noexcept {
 
 void failed_work::note_rewrite(const request& work) noexcept {
   update("writing a file", [&](failed_work& each) {
-    if (!each.told_ || !each.acknowledged_) return;
+    if (!each.reported_ || !each.acknowledged_) return;
     each.drop_parts([&](const part& lost) { return any_overlaps(work.dsts, lost.bytes); });
   });
 }
@@ -216,7 +216,7 @@ void failed_work::forget_listed(extent bytes) noexcept {
   });
 }
 
-void failed_work::print_untold() noexcept {
+void failed_work::print_unreported() noexcept {
   update("exiting", [](failed_work& each) { each.print("exiting"); });
 }
 

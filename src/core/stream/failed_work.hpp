@@ -72,7 +72,7 @@ class failed_work : public list_node<failed_work>, immovable {
   }
 
   // For the end of the process: prints every failure that nobody has been told of.
-  static void print_untold() noexcept;
+  static void print_unreported() noexcept;
 
   // In a forked child: empties the list, since those failures are the parent's to report.
   static void after_fork() noexcept { list_.clear(); }
@@ -93,16 +93,16 @@ class failed_work : public list_node<failed_work>, immovable {
   template <class Test>
   void drop_parts(Test test) noexcept;
   bool has_file_part() const noexcept;
-  void mark_told() noexcept;
+  void mark_reported() noexcept;
   void print(const char* during) noexcept;
 
   small_vector<part, 1> unwritten_;
-  address first_file_ = 0;  // the window of the first destination that is a file
+  address first_file_ = 0;  // the address range of the first destination that is a file
   std::string paths_;       // of all such destinations
   origin from_;
   std::exception_ptr cause_;
   std::exception_ptr problem_;
-  bool told_ = false;
+  bool reported_ = false;
   bool acknowledged_ = false;
 
   static constinit inline spin_lock lock_;

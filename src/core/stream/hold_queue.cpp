@@ -26,7 +26,7 @@ position hold_queue::last_touching(const extent_set& bytes) {
   if (empty()) return 0;
   const std::scoped_lock guard(lock_);
   return index_.last_touching(bytes, holds_.first(), holds_.end(), [&](position at, auto test) {
-    return holds_[at].any([&](const ref_counted*, extent held) { return test(held); });
+    return holds_[at].any([&](const memory_owner*, extent held) { return test(held); });
   });
 }
 
@@ -59,7 +59,11 @@ void hold_queue::collect() noexcept {
     const fence probe = fences_[at];
     guard.unlock();
     try {
-      probe.after->done() ? retire(probe.upto) : void(pending = at);
+      if (probe.after->done()) {
+        retire(probe.upto);
+      } else {
+        pending = at;
+      }
     } catch (const error& problem) {
       if (problem.status().fatal) retire(end());
       return;

@@ -7,36 +7,33 @@
 #include <cstdint>
 #include <mutex>
 
+#include "core/backend/event.hpp"
 #include "core/base/process.hpp"
 #include "core/base/ring.hpp"
 #include "core/plan/plan.hpp"
 #include "core/stream/address_index.hpp"
-#include "core/stream/event.hpp"
 
 namespace devbuf {
 
 // All the regions of a long batch as one hold, which saves moving them one by one.
-struct batch_hold : ref_counted {
+struct batch_hold : typed_owner<owner_type::batch> {
   std::array<region_list, 2> sides;
 };
 
 // A reference that keeps some memory alive until the work that uses it is over.
 struct hold {
-  intrusive_ptr<ref_counted> keep;
-  extent bytes;  // that the work touches; empty for a hold that only keeps something alive
+  intrusive_ptr<memory_owner> owner;
+  extent bytes;  // that the work touches; empty for a batch_hold, or if it touches none
 
-  // This impossible extent marks a hold whose `keep` is a batch_hold.
-  static constexpr extent of_batch{1, 0};
-
-  // Calls `test(object or null, bytes)` for each thing held, until it returns true.
+  // Calls `test(owner or null, bytes)` for each thing held, until it returns true.
   template <class Test>
   bool any(Test test) const {
-    if (bytes.low <= bytes.high) return test(keep.get(), bytes);
-    return std::ranges::any_of(
-        static_cast<const batch_hold&>(*keep).sides, [&](const region_list& side) {
-          return std::ranges::any_of(
-              side, [&](const region& part) { return test(part.keep.get(), part.span); });
-        });
+    const batch_hold* const batch = owner && bytes.high == 0 ? owner->as<batch_hold>() : nullptr;
+    if (!batch) return test(owner.get(), bytes);
+    return std::ranges::any_of(batch->sides, [&](const region_list& side) {
+      return std::ranges::any_of(
+          side, [&](const region& part) { return test(part.owner.get(), part.span); });
+    });
   }
 };
 
@@ -63,23 +60,23 @@ class hold_queue : immovable {
     // If another thread has added holds meanwhile, their work may be behind the event.
     const bool covers = after && seen == holds_.end();
     if (covers) fences_.reserve_more(1);
-    source([this](intrusive_ptr<ref_counted>&& keep, extent bytes) {
+    source([this](intrusive_ptr<memory_owner>&& owner, extent bytes) {
       // A prepared batch that is run again takes over from its last hold, so that a search looks
       // through it once however many runs are pending.
-      if (bytes.low > bytes.high && !holds_.empty()) {
-        if (hold& last = holds_[holds_.end() - 1]; last.keep.get() == keep.get()) last = {};
+      if (bytes.high == 0 && owner && owner->type() == owner_type::batch && !holds_.empty()) {
+        if (hold& last = holds_[holds_.end() - 1]; last.owner.get() == owner.get()) last = {};
       }
-      holds_.push({std::move(keep), bytes});
+      holds_.push({std::move(owner), bytes});
     });
     if (covers && holds_.end() != seen) fences_.push({std::move(after), holds_.end()});
     end_.store(holds_.end(), std::memory_order_release);
     return covers;
   }
 
-  // The same for a direct call on a private queue, at a third of the cost. `src` may be null. It
-  // returns false, having done nothing, if the list would have to grow.
-  [[gnu::always_inline]] bool try_add(const direct_call& call, intrusive_ptr<ref_counted>& dst,
-                                      intrusive_ptr<ref_counted>* src) noexcept {
+  // add() for a direct call on a private queue, which saves 7% of a small fill's instructions.
+  // `src` may be null. It returns false, having done nothing, if the list would have to grow.
+  [[gnu::always_inline]] bool try_add(const direct_call& call, intrusive_ptr<memory_owner>& dst,
+                                      intrusive_ptr<memory_owner>* src) noexcept {
     const std::scoped_lock guard(lock_);
     if (!holds_.has_room(2)) [[unlikely]]
       return false;

@@ -1,14 +1,13 @@
 #include "core/stream/job.hpp"
 
 #include "core/base/error.hpp"
-#include "core/files/open_file.hpp"
 #include "core/plan/checks.hpp"
 
 namespace devbuf {
 namespace {
 
-crew crew_for(const request* work) noexcept {
-  return work && work->touches_file() ? crew::files : crew::copying;
+thread_pool pool_for_job(const request* work) noexcept {
+  return work && work->touches_file() ? thread_pool::files : thread_pool::copying;
 }
 
 }  // namespace
@@ -26,11 +25,12 @@ job::job(const stream_parts& on, const options& how)
     : queue_(intrusive_ptr<tracked_queue>::retain(&on.queue)),
       jobs_(on.jobs),
       stream_error_(on.error),
-      anchor_(on.anchor),
-      unheard_(how.unheard) {
+      side_(on.side),
+      detached_(how.detached) {
   if (!how.work) return;
   if_failed_ = std::make_unique<failed_work>(*how.work);
   work_ = std::make_unique<request>(std::move(*how.work));
+  entry_.work = work_.get();
 }
 
 job::~job() {
@@ -41,7 +41,7 @@ intrusive_ptr<job> job::enqueue(const stream_parts& on, const options& how) {
   if (process_exiting) fail(failure::exiting, "the interpreter is exiting");
   // A late write is waited for below, which would hang behind the call that a handler interrupted.
   if (per_process<queued_file_writes>().closed) on.jobs.refuse_reentry();
-  workers::start(crew_for(how.work));
+  workers::start(pool_for_job(how.work));
   auto self = intrusive_ptr<job>::adopt(new job(on, how));
   if (how.after) {
     ++self->blockers_;
@@ -57,8 +57,7 @@ intrusive_ptr<job> job::enqueue(const stream_parts& on, const options& how) {
     self->retain();  // for the queue
     self->delays_exit_ = self->writes_file() && per_process<queued_file_writes>().try_add();
     if (before) ++self->blockers_;
-    needs_gate = needs_gate || !before || !before->background ||
-                 !static_cast<job*>(before->background)->gated_;
+    needs_gate = needs_gate || !before || !before->background || !before->background->gated_;
   });
   busy_streams::enlist(on.queue);
   if (needs_gate) {
@@ -82,7 +81,11 @@ void job::unblock_when_reached() noexcept {
   const auto self = intrusive_ptr<job>::retain(this);
   device_queue& backend = queue_->backend();
   try {
-    backend.query() ? unblock(nullptr) : backend.add_callback(intrusive_ptr<gate>::make(*this));
+    if (backend.query()) {
+      unblock(nullptr);
+    } else {
+      backend.add_callback(intrusive_ptr<gate>::make(*this));
+    }
     gated_ = true;
   } catch (...) {
     // Later jobs may have skipped their own gates on the strength of this one, so wait here
@@ -97,7 +100,7 @@ void job::unblock(const std::exception_ptr& problem) noexcept {
     const std::scoped_lock guard(lock_);
     if (!problem_) problem_ = problem;
   }
-  if (--blockers_ == 0) workers::post(*this, crew_for(work_.get()));
+  if (--blockers_ == 0) workers::post(*this, pool_for_job(work_.get()));
 }
 
 void job::run() noexcept {
@@ -117,8 +120,8 @@ void job::run() noexcept {
       }
     }
     if (problem_) list_failure();
-    work_->for_each_region([](region& part) { part.keep = {}; });
-  } else if (problem_ && unheard_) {
+    work_->for_each_region([](region& part) { part.owner = {}; });
+  } else if (problem_ && detached_) {
     stream_error_.add(problem_);
   }
   finish();
@@ -130,12 +133,12 @@ void job::list_failure() noexcept {
   // Exit itself stops work, and has already said so if that leaves out a write to a file.
   if (!process_exiting) {
     failed_work::origin from{&stream_error_, this};
-    if (unheard_) from = {&stream_error_, &stream_error_, stream_error_.next_number()};
+    if (detached_) from = {&stream_error_, &stream_error_, stream_error_.next_number()};
     named = failed_work::add(std::move(if_failed_), *work_, problem_, from);
   }
-  if (unheard_) stream_error_.add(std::move(named));
+  if (detached_) stream_error_.add(std::move(named));
   if (cancelled_) failed_work::acknowledge(this);
-  if (per_process<queued_file_writes>().finished) failed_work::print_untold();
+  if (per_process<queued_file_writes>().finished) failed_work::print_unreported();
 }
 
 void job::acknowledge(bool by_wait) noexcept {
@@ -146,12 +149,12 @@ void job::acknowledge(bool by_wait) noexcept {
 
 void job::move_bytes() {
   const observed_call observed(work_->name);
-  intrusive_ptr<pooled_stream> borrowed;
+  intrusive_ptr<side_stream> borrowed;
   std::exception_ptr problem;
   try {
-    // PyTorch's allocator knows the anchor, and so waits for what is queued there before a free.
-    movable_ = check_unmoved(*work_);
-    borrowed = movable_ ? anchor_.get(queue_->home) : pooled_stream::borrow(queue_->home);
+    // The allocator of resizable memory knows this side stream, and waits for it before a free.
+    resizable_ = check_unmoved(*work_);
+    borrowed = resizable_ ? side_.get(queue_->home) : side_stream::borrow(queue_->home);
     borrowed->queue().run(*work_, *this, tracked_queue::manner::for_job);
   } catch (...) {
     problem = std::current_exception();
@@ -175,7 +178,7 @@ void job::poll() {
 
 // The allocator cannot wait for chunks that are not yet queued, so those must be given up.
 void job::before_chunk() {
-  if (movable_) check_unmoved(*work_);
+  if (resizable_) check_unmoved(*work_);
 }
 
 bool job::claim_pageable() noexcept {
@@ -185,7 +188,7 @@ bool job::claim_pageable() noexcept {
 
 void job::let_pageable_go() noexcept {
   work_->for_each_region([](region& part) {
-    if (part.at.kind == memory_kind::pageable) part.keep = {};
+    if (part.at.kind == memory_kind::pageable) part.owner = {};
   });
   phase_ = phase::let_go;
 }
@@ -200,13 +203,13 @@ void job::cancel() noexcept {
 }
 
 void job::finish() noexcept {
-  if (!problem_ || unheard_) {
+  if (!problem_ || detached_) {
     // Whoever waits for this job has waited for the earlier ones too.
     const deferred_error::report earlier = stream_error_.since(known_failures_);
     problem_ = earlier.problem;
     failures_reported_ = earlier.upto;
   }
-  auto* const next = static_cast<job*>(jobs_.remove(entry_));
+  job* const next = jobs_.remove(entry_);
   {
     const std::scoped_lock guard(lock_);
     done_ = true;
@@ -231,6 +234,10 @@ void job::notify(intrusive_ptr<completion_handler> handler) {
   if (!done_) return handlers_.push_back(std::move(handler));
   guard.unlock();
   handler->signal(problem_);
+}
+
+void queue_ticket::leave() noexcept {
+  if (job* const next = jobs_.remove(entry_)) next->unblock_when_reached();
 }
 
 }  // namespace devbuf

@@ -5,11 +5,11 @@
 #include <exception>
 #include <memory>
 
-#include "core/host_copy/workers.hpp"
+#include "core/base/workers.hpp"
 #include "core/stream/deferred_error.hpp"
 #include "core/stream/failed_work.hpp"
 #include "core/stream/job_queue.hpp"
-#include "core/stream/pooled_stream.hpp"
+#include "core/stream/tracked_queue.hpp"
 
 namespace devbuf {
 
@@ -20,20 +20,20 @@ namespace devbuf {
 //
 // The caller, driver callbacks and a worker all use it. `lock_` guards the result and the handlers,
 // except that from its start until `done_` they belong to the worker, which needs no lock.
-class job final : public queued_job, private task, private cancel_token {
+class job final : public event, private task, private cancel_token {
  public:
   // The parts of the job's stream. They are one object, which a reference to `queue` keeps alive.
   struct stream_parts {
     tracked_queue& queue;
     job_queue& jobs;
     deferred_error& error;
-    reserved_stream& anchor;
+    reserved_side_stream& side;
   };
 
   struct options {
     request* work = nullptr;  // moved from; null for a marker
     event* after = nullptr;   // something else to wait for, besides the stream
-    bool unheard = false;     // nobody will ask this job, so a failure is the stream's
+    bool detached = false;    // nobody will ask this job, so a failure is the stream's
   };
 
   // Call this during a user's call on the stream, which must not be capturing.
@@ -52,6 +52,9 @@ class job final : public queued_job, private task, private cancel_token {
   // raised it, rather than a transfer's Future or callback.
   void acknowledge(bool by_wait) noexcept;
 
+  // Lets the job start once the work that is now on its device queue is over.
+  void unblock_when_reached() noexcept;
+
  private:
   // A driver callback that tells the job that the GPU work before it is over.
   class gate;
@@ -62,8 +65,6 @@ class job final : public queued_job, private task, private cancel_token {
 
   job(const stream_parts& on, const options& how);
 
-  const request* work() const noexcept override { return work_.get(); }
-  void unblock_when_reached() noexcept override;
   void unblock(const std::exception_ptr& problem) noexcept;
   void run() noexcept override;
   void poll() override;
@@ -81,14 +82,14 @@ class job final : public queued_job, private task, private cancel_token {
   deferred_error& stream_error_;
   const deferred_error::count known_failures_ = stream_error_.acknowledged();
   deferred_error::count failures_reported_ = 0;
-  reserved_stream& anchor_;
-  bool movable_ = false;  // some of its memory is
+  reserved_side_stream& side_;
+  bool resizable_ = false;  // some of its memory is resizable
   std::unique_ptr<request> work_;
   std::unique_ptr<failed_work> if_failed_;  // null for a marker, and once it has been listed
   bool delays_exit_ = false;                // it is counted in queued_file_writes
   bool stopped_ = false;                    // it has noticed cancel(), which is no failure
-  queue_entry entry_{.background = this};
-  const bool unheard_;
+  queue_entry entry_{.background = this, .end = this};
+  const bool detached_;
   const unsigned generation_ = this_generation();
   // What must still happen before the job starts: one count each for the device queue's earlier
   // work, the entry before it, and `options::after`.

@@ -11,7 +11,7 @@ std::unique_lock<spin_lock> job_queue::lock() noexcept {
     entries_.clear();
     tickets_ = 0;
     // The fork may have come in the middle of a change, so these are replaced without being read.
-    new (&jobs_) ring<queued_job*>;
+    new (&jobs_) ring<queue_entry*>;
     new (&index_) address_index;
   }
   return guard;
@@ -23,7 +23,7 @@ bool job_queue::empty_under_lock() noexcept {
   return empty();
 }
 
-queued_job* job_queue::remove(queue_entry& entry) noexcept {
+job* job_queue::remove(queue_entry& entry) noexcept {
   const auto guard = lock();
   const bool was_head = entries_.front() == &entry;
   entries_.remove(entry);
@@ -41,14 +41,14 @@ intrusive_ptr<event> job_queue::last_touching(const extent_set& bytes) {
   const auto guard = lock();
   const position after =
       index_.last_touching(bytes, jobs_.first(), jobs_.end(), [&](position at, auto test) {
-        const request* const work = jobs_[at]->work();
+        const request* const work = jobs_[at]->work;
         if (!work) return test(extent{});  // which counts towards the length of the scan
         return std::ranges::any_of(work->dsts, test, &region::span) ||
                std::ranges::any_of(work->srcs, test, &region::span);
       });
   if (after == 0) return {};
   refuse_own_ticket_before(jobs_[after - 1]);
-  return intrusive_ptr<event>::retain(jobs_[after - 1]);
+  return intrusive_ptr<event>::retain(jobs_[after - 1]->end);
 }
 
 void job_queue::refuse_reentry() {
@@ -57,10 +57,10 @@ void job_queue::refuse_reentry() {
   refuse_own_ticket_before(nullptr);
 }
 
-void job_queue::refuse_own_ticket_before(const queued_job* job) const {
+void job_queue::refuse_own_ticket_before(const queue_entry* limit) const {
   if (tickets_ == 0) return;
   for (const queue_entry& each : entries_) {
-    if (job && each.background == job) return;
+    if (&each == limit) return;
     if (each.caller == std::this_thread::get_id()) {
       fail(failure::runtime, "a signal handler cannot use the stream of the call it interrupted");
     }
@@ -84,10 +84,6 @@ queue_ticket::queue_ticket(job_queue& jobs, cancel_token& stop) : jobs_(jobs) {
     leave();
     throw;
   }
-}
-
-void queue_ticket::leave() noexcept {
-  if (queued_job* const next = jobs_.remove(entry_)) next->unblock_when_reached();
 }
 
 }  // namespace devbuf

@@ -5,29 +5,23 @@
 #include <mutex>
 #include <thread>
 
+#include "core/backend/event.hpp"
 #include "core/base/intrusive_list.hpp"
 #include "core/base/process.hpp"
 #include "core/base/ring.hpp"
 #include "core/plan/request.hpp"
 #include "core/stream/address_index.hpp"
-#include "core/stream/event.hpp"
 
 namespace devbuf {
 
-// What the queue needs from a job.
-class queued_job : public event {
- public:
-  // Null for a marker. Its addresses never change while the job is queued, though its holds do.
-  virtual const request* work() const noexcept = 0;
-
-  // Lets the job start once the work that is now on its device queue is over.
-  virtual void unblock_when_reached() noexcept = 0;
-};
+class job;
 
 // Either a job, which a worker will run, or the ticket of a thread that will do its own work.
 struct queue_entry : list_node<queue_entry> {
-  queued_job* background = nullptr;  // null for a ticket
-  std::thread::id caller;            // of a ticket
+  job* background = nullptr;      // null for a ticket
+  event* end = nullptr;           // the job as an event
+  const request* work = nullptr;  // the job's, if it has one; its addresses never change
+  std::thread::id caller;         // of a ticket
 };
 
 // Only the entry at the head may put work on the device. Callers and workers use it, under `lock_`.
@@ -44,12 +38,12 @@ class job_queue : immovable {
     const auto guard = lock();
     jobs_.reserve_more(1);
     joining(entries_.back());
-    jobs_.push(entry.background);
+    jobs_.push(&entry);
     entries_.push_back(entry);
   }
 
   // Returns the job that this brings to the head, if any.
-  queued_job* remove(queue_entry& entry) noexcept;
+  job* remove(queue_entry& entry) noexcept;
 
   // Null if no job touches the bytes.
   intrusive_ptr<event> last_touching(const extent_set& bytes);
@@ -64,13 +58,13 @@ class job_queue : immovable {
  private:
   friend class queue_ticket;
   std::unique_lock<spin_lock> lock() noexcept;
-  void refuse_own_ticket_before(const queued_job* job) const;  // null stands for the end
+  void refuse_own_ticket_before(const queue_entry* limit) const;  // null stands for the end
 
   spin_lock lock_;
   unsigned generation_ = this_generation();
   intrusive_list<queue_entry> entries_;
   std::size_t tickets_ = 0;
-  ring<queued_job*> jobs_;  // the entries that are jobs, which leave only from the head
+  ring<queue_entry*> jobs_;  // the entries that are jobs, which leave only from the head
   address_index index_;
 };
 
@@ -82,7 +76,7 @@ class queue_ticket : immovable {
   ~queue_ticket() { leave(); }
 
  private:
-  void leave() noexcept;
+  void leave() noexcept;  // in job.cpp, since it starts the next job
 
   job_queue& jobs_;
   queue_entry entry_{.caller = std::this_thread::get_id()};

@@ -8,7 +8,7 @@ namespace devbuf {
 dependencies work_touching(std::span<extent> bytes, cancel_token& stop) {
   dependencies found;
   if (busy_streams::empty()) return found;
-  const auto queues = tracked_queue::busy();
+  const auto queues = busy_streams::snapshot();
   if (queues.empty()) return found;
   const extent_set wanted(bytes);
   for (const auto& each : queues) each->last_touching(wanted, found, stop);
@@ -37,12 +37,12 @@ void wait_for_work_touching(std::span<extent> bytes, cancel_token& stop) {
 }
 
 bool wait_for_orphan(int ordinal, cancel_token& stop) {
-  const auto queues = tracked_queue::busy();
+  const auto queues = busy_streams::snapshot();
   // An allocation is an orphan if the holds account for all its references.
-  std::unordered_map<const ref_counted*, std::size_t> times_held;
-  const ref_counted* orphan = nullptr;
+  std::unordered_map<const memory_owner*, std::size_t> times_held;
+  const memory_owner* orphan = nullptr;
   for (const auto& each : queues) {
-    each->last_hold([&](const ref_counted* held, extent) {
+    each->last_hold([&](const memory_owner* held, extent) {
       if (held && held->allocated_on(ordinal) && ++times_held[held] == held->use_count()) {
         orphan = held;
       }
@@ -52,7 +52,7 @@ bool wait_for_orphan(int ordinal, cancel_token& stop) {
   if (!orphan) return false;
   for (const auto& each : queues) {
     const position upto =
-        each->last_hold([&](const ref_counted* held, extent) { return held == orphan; });
+        each->last_hold([&](const memory_owner* held, extent) { return held == orphan; });
     if (const auto point = each->fence_for(upto, stop)) each->wait_for(*point, upto, stop);
   }
   return true;

@@ -14,7 +14,7 @@ namespace devbuf {
 // it.
 struct prepared_plan final : batch_hold {
   std::deque<request> requests;  // which the plans borrow from
-  std::deque<plan> plans;        // what is left after device_queue::record
+  std::deque<plan> plans;        // what is left after plan_executor::record
   intrusive_ptr<ref_counted> recording;
   call_record summary;
 };

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <chrono>
 
+#include "core/backend/platform.hpp"
 #include "core/plan/checks.hpp"
-#include "core/stream/platform.hpp"
 
 namespace devbuf {
 
@@ -37,7 +37,7 @@ void stream::submit(request& work, cancel_token& stop) {
   } else if (!needs_job) [[likely]] {
     run(work, stop);
   } else {
-    enqueue({.work = &work, .unheard = true});
+    enqueue({.work = &work, .detached = true});
   }
 }
 
@@ -126,7 +126,7 @@ void stream::order_after_interrupted(request& work, cancel_token* on_host) {
   work.for_each_region([&](const region& part) { spans.push_back(part.span); });
   const extent_set bytes(spans);
   bool any_left = false;
-  for (const auto& each : busy()) {
+  for (const auto& each : busy_streams::snapshot()) {
     stream& legacy = each->home.default_stream();
     if (each.get() != &legacy) continue;
     legacy.collect();
@@ -143,7 +143,7 @@ stream::receipt stream::submit_async(request& work, intrusive_ptr<completion_han
   jobs_.refuse_reentry();
   order_after_producers(work, nullptr);
   if (!jobs_.empty() || error_.pending() || work.touches_file() ||
-      !backend().can_take_now(*this, work)) {
+      !backend().executor.runs_promptly(*this, work)) {
     intrusive_ptr<job> queued = enqueue({.work = &work});
     try {
       queued->notify(std::move(handler));
@@ -215,10 +215,11 @@ void stream::order_after(stream_handle producer, int ordinal, cancel_token* on_h
 }
 
 void stream::follow(event& point, cancel_token* on_host) {
-  if (on_host && observation::current() && !point.done()) observation::blame(reason::producer);
+  if (on_host && observation::current() && !point.done()) observation::add_reason(reason::producer);
   if (on_host) return point.synchronize(*on_host);
   // A cpu queue could wait only by blocking the caller, so a job waits in its place.
-  home.ordinal == cpu_ordinal ? wait(point, never_cancel) : backend().wait_event(point);
+  if (home.ordinal == cpu_ordinal) return wait(point, never_cancel);
+  backend().wait_event(point);
 }
 
 void stream::refuse_wait_in_capture() {
@@ -271,7 +272,7 @@ void stream::wait(event& point, cancel_token& stop) {
   const bool by_device = point.on_device() && home.ordinal != cpu_ordinal;
   if (!by_device && point.done()) return;
   if (!is_external() && (!by_device || !jobs_.empty())) {
-    enqueue({.after = &point, .unheard = true});
+    enqueue({.after = &point, .detached = true});
   } else if (by_device) {
     jobs_.wait_for_earlier(stop);
     // A fence goes first, so that waiting for the earlier holds does not mean waiting for `point`.
@@ -282,17 +283,17 @@ void stream::wait(event& point, cancel_token& stop) {
   }
 }
 
-void stream::prefetch(extent bytes, int ordinal, intrusive_ptr<ref_counted> memory,
+void stream::prefetch(extent bytes, int ordinal, intrusive_ptr<memory_owner> memory,
                       cancel_token& stop) {
   if (captured_now()) refuse_capture("memory cannot be prefetched", "prefetch before the capture");
   jobs_.wait_for_earlier(stop);
   backend().prefetch(bytes, ordinal);
-  keep(std::move(memory));
+  hold(std::move(memory));
 }
 
-void stream::keep_until_now(intrusive_ptr<ref_counted> memory, cancel_token& stop) {
+void stream::hold_until_now(intrusive_ptr<memory_owner> memory, cancel_token& stop) {
   jobs_.wait_for_earlier(stop);
-  if (home.ordinal != cpu_ordinal) keep(std::move(memory), captured_now());
+  if (home.ordinal != cpu_ordinal) hold(std::move(memory), captured_now());
 }
 
 stream_handle stream::give_out(cancel_token* stop) {
@@ -304,15 +305,15 @@ stream_handle stream::give_out(cancel_token* stop) {
   return backend().handle();
 }
 
-small_vector<stream_handle, 2> stream::lasting_streams(bool queued, bool in_jobs) {
+small_vector<stream_handle, 2> stream::streams_to_record(bool queued, bool in_jobs) {
   small_vector<stream_handle, 2> handles;
   if (home.ordinal == cpu_ordinal || captured_now()) return handles;
-  if (queued && backend().make_lasting()) {
+  if (queued && backend().never_destroy()) {
     handles.push_back(backend().handle());
     queued = false;
   }
   if (!queued && !in_jobs) return handles;
-  device_queue& stand_in = anchor_.get(home)->queue().backend();
+  device_queue& stand_in = side_.get(home)->queue().backend();
   if (queued) stand_in.wait_event(*backend().record_event(false));
   handles.push_back(stand_in.handle());
   return handles;

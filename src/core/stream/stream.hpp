@@ -71,19 +71,19 @@ class stream final : public tracked_queue {
   void wait(event& point, cancel_token& stop);
 
   // Moves managed memory to the device `ordinal`, in stream order.
-  void prefetch(extent bytes, int ordinal, intrusive_ptr<ref_counted> memory, cancel_token& stop);
+  void prefetch(extent bytes, int ordinal, intrusive_ptr<memory_owner> memory, cancel_token& stop);
 
   // Keeps the memory until the work now on the stream is over, other libraries' work included.
-  void keep_until_now(intrusive_ptr<ref_counted> memory, cancel_token& stop);
+  void hold_until_now(intrusive_ptr<memory_owner> memory, cancel_token& stop);
 
   // Makes the stream external, and returns its handle. Another library cannot see queued jobs and
   // would overtake them, so this also waits for those unless `stop` is null.
   stream_handle give_out(cancel_token* stop);
 
-  // For work on movable memory. Gives streams that are never destroyed, and on which an event that
-  // is recorded from now on comes after this stream's work so far: what is on the device queue if
-  // `queued`, and what jobs have queued by then if `in_jobs`. PyTorch's allocator is told of them.
-  small_vector<stream_handle, 2> lasting_streams(bool queued, bool in_jobs);
+  // Returns the streams to name to the allocator of resizable memory, as by PyTorch's
+  // record_stream(). They are never destroyed, and are ordered after this stream's work: what is on
+  // its device queue if `queued`, and what its jobs will queue if `in_jobs`.
+  small_vector<stream_handle, 2> streams_to_record(bool queued, bool in_jobs);
 
   // Whether this is a default stream, but its handle means another one on the calling thread.
   bool means_other_context() { return is_default_ && home.other_context_is_current(); }
@@ -100,7 +100,7 @@ class stream final : public tracked_queue {
   using producer_streams = small_vector<std::pair<stream_handle, int>, 4>;
 
   intrusive_ptr<job> enqueue(const job::options& how) {
-    return job::enqueue({*this, jobs_, error_, anchor_}, how);
+    return job::enqueue({*this, jobs_, error_, side_}, how);
   }
   bool can_skip_ordering() const noexcept {
     return jobs_.empty() && interrupted_calls.load(std::memory_order_relaxed) == 0;
@@ -117,8 +117,8 @@ class stream final : public tracked_queue {
 
   job_queue jobs_;
   deferred_error error_;
-  // Stands in for this stream where that might be destroyed, and runs its jobs on movable memory.
-  reserved_stream anchor_;
+  // Stands in for this stream where that might be destroyed, and runs its jobs on resizable memory.
+  reserved_side_stream side_;
   const bool is_default_ = home.ordinal != cpu_ordinal && is_default(backend().handle());
   std::atomic<bool> just_signalled_{false};    // see done()
   std::atomic<position> interrupted_upto_{0};  // after the holds of the last interrupted call

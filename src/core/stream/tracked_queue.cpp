@@ -1,10 +1,9 @@
 #include "core/stream/tracked_queue.hpp"
 
+#include "core/backend/platform.hpp"
 #include "core/base/tuning.hpp"
+#include "core/files/file_transfer.hpp"
 #include "core/plan/planner.hpp"
-#include "core/stream/file_transfer.hpp"
-#include "core/stream/platform.hpp"
-#include "core/stream/pooled_stream.hpp"
 
 namespace devbuf {
 namespace {
@@ -16,8 +15,8 @@ class allocated_temporaries final : public temporary_source {
 
   region take(std::size_t size, int ordinal) override {
     const memory_kind kind = ordinal == cpu_ordinal ? memory_kind::pageable : memory_kind::device;
-    auto [start, keep] = device_at(ordinal).allocate(kind, size, stop_);
-    return {{start, start + size}, std::move(keep), 0, {static_cast<std::int16_t>(ordinal), kind}};
+    auto [start, owner] = device_at(ordinal).allocate(kind, size, stop_);
+    return {{start, start + size}, std::move(owner), 0, {static_cast<std::int16_t>(ordinal), kind}};
   }
 
  private:
@@ -30,22 +29,67 @@ void check_capturable(const plan& work) {
   }
 }
 
-std::size_t bytes_into_gpu(const plan& work) noexcept {
-  std::size_t bytes = 0;
-  for (const file_piece& each : work.files) bytes += on_gpu(each.dst_at.kind) ? each.size : 0;
-  return bytes;
-}
-
 }  // namespace
 
-small_vector<intrusive_ptr<tracked_queue>, 16> tracked_queue::busy() {
-  small_vector<intrusive_ptr<tracked_queue>, 16> queues;
-  // No other class derives from pending_work.
-  for (intrusive_ptr<pending_work>& each : busy_streams::snapshot()) {
-    queues.push_back(
-        intrusive_ptr<tracked_queue>::adopt(static_cast<tracked_queue*>(each.detach())));
+void busy_streams::enlist(tracked_queue& busy) noexcept {
+  {
+    const std::scoped_lock guard(lock_);
+    if (busy.enlisted_.exchange(true)) return;
+    if (!std::exchange(busy.listed_, true)) {
+      busy.retain();
+      list_.push_front(busy);
+    }
   }
-  return queues;
+  if (!reaper::wake()) busy.enlisted_ = false;  // so that the stream's next call tries again
+}
+
+small_vector<intrusive_ptr<tracked_queue>, 16> busy_streams::snapshot() {
+  small_vector<intrusive_ptr<tracked_queue>, 16> streams;
+  const std::scoped_lock guard(lock_);
+  for (tracked_queue& each : list_) {
+    if (!each.idle()) streams.push_back(intrusive_ptr<tracked_queue>::retain(&each));
+  }
+  return streams;
+}
+
+bool busy_streams::all_idle() noexcept {
+  const std::scoped_lock guard(lock_);
+  for (const tracked_queue& each : list_) {
+    if (!each.idle()) return false;
+  }
+  return true;
+}
+
+void busy_streams::collect() noexcept {
+  if (empty()) return;
+  try {
+    for (const auto& each : snapshot()) each->collect();
+  } catch (const std::bad_alloc&) {
+    return;  // the reaper's next sweep tries again
+  }
+}
+
+void busy_streams::sweep() noexcept {
+  collect();
+  const std::scoped_lock guard(lock_);
+  list_.remove_if([](tracked_queue& each) {
+    // A call adds its holds and then reads the flag; we clear the flag and then look for holds.
+    // Both take the hold queue's lock in between, so either the call enlists again or we see its
+    // holds.
+    each.enlisted_ = false;
+    if (!each.holds_.empty_under_lock() || !each.idle()) {
+      each.enlisted_ = true;
+      return false;
+    }
+    each.listed_ = false;
+    each.release();
+    return true;
+  });
+}
+
+void busy_streams::forget() noexcept {
+  for (tracked_queue& each : list_) each.enlisted_ = each.listed_ = false;
+  list_.clear();
 }
 
 // Takes at most `count` holds for work that is already queued. `source(add)` supplies them. `after`
@@ -61,7 +105,7 @@ template <class Source>
   } catch (...) {
     // Nothing tracks the queued work, so wait for it. If that fails too, leak its memory.
     if (!backend_->synchronize()) {
-      source([](intrusive_ptr<ref_counted>&& keep, extent) { keep.detach(); });
+      source([](intrusive_ptr<memory_owner>&& owner, extent) { owner.detach(); });
     }
     throw;
   }
@@ -70,7 +114,7 @@ template <class Source>
 
 // The rare half of add_holds().
 [[gnu::noinline]] void tracked_queue::collect_and_fence(position seen, bool fenced) {
-  if (!enlisted()) busy_streams::enlist(*this);
+  if (!enlisted_.load(std::memory_order_relaxed)) busy_streams::enlist(*this);
   const bool due = seen >= next_collection_.load(std::memory_order_relaxed);
   if (due) {
     next_collection_.store(seen + tuning.holds_per_collection, std::memory_order_relaxed);
@@ -80,11 +124,11 @@ template <class Source>
 }
 
 // Pageable regions and files need no hold, since the call has finished with them.
-void tracked_queue::hold_operands(request& work, bool movable) {
+void tracked_queue::hold_operands(request& work, bool may_take_lists) {
   const std::size_t count = work.dsts.size() + work.srcs.size();
   // If there is no memory for the batch_hold, the regions are held one by one.
   auto batch = intrusive_ptr<batch_hold>::adopt(
-      movable && count >= tuning.batch_hold_min ? new (std::nothrow) batch_hold : nullptr);
+      may_take_lists && count >= tuning.batch_hold_min ? new (std::nothrow) batch_hold : nullptr);
   if (batch) {
     batch->sides = {std::move(work.dsts), std::move(work.srcs)};
     for (region_list& side : batch->sides) {
@@ -97,53 +141,35 @@ void tracked_queue::hold_operands(request& work, bool movable) {
     next_collection_.store(0, std::memory_order_relaxed);
   }
   add_holds((batch ? 1 : count) + work.temporaries.size(), [&](auto add) {
-    if (batch) add(std::move(batch), hold::of_batch);
+    if (batch) add(std::move(batch), extent{});
     work.for_each_region([&](region& part) {
-      if (gpu_can_reach(part.at.kind)) add(std::move(part.keep), part.span);
+      if (gpu_can_reach(part.at.kind)) add(std::move(part.owner), part.span);
     });
   });
 }
 
-bool tracked_queue::execute_with_files(const request& work, plan& pieces, const execution& how,
-                                       manner way, device_queue* follower) {
-  check_file_sizes(work, pieces);
-  file_context with{work, *backend_, *this, how, way == manner::for_job, follower, {}};
-  bool queued = false;
+// Takes the holds on the staging that the file transfers leased, after an error too.
+bool tracked_queue::run_with_files(const request& work, plan& pieces, const execution& how,
+                                   manner way) {
+  intrusive_ptr<side_stream> side;
+  if (suits_side_stream(*backend_, pieces)) side = side_stream::borrow(home);
+  tracked_queue& on = side ? side->queue() : *this;
+  file_context with{work, on.backend(), on, how, way == manner::for_job};
+  const auto take_holds = [&] {
+    if (!with.leases.empty()) on.hold(with.leases);
+    if (side) hold(side);
+  };
+  bool queued = true;
   try {
-    if (pieces.first) transfer_files(with, *pieces.first);
-    queued = backend_->execute(*this, pieces, how);
-    queued = transfer_files(with, pieces) || queued;
+    queued =
+        side ? execute_with_files_aside(with, pieces, *backend_) : execute_with_files(with, pieces);
   } catch (...) {
-    if (!with.leases.empty()) keep(with.leases);
+    take_holds();
     throw;
   }
-  if (queued && !with.leases.empty()) keep(with.leases);
+  if (queued) take_holds();
+  if (work.writes_file) failed_work::note_rewrite(work);
   return queued;
-}
-
-// The driver's batched copy, which fills the bus best, refuses a default stream. So a long transfer
-// for one runs on a pooled stream, with events before and after it.
-bool tracked_queue::execute_with_files_aside(const request& work, plan& pieces,
-                                             const execution& how) {
-  const intrusive_ptr<pooled_stream> borrowed = pooled_stream::borrow(home);
-  tracked_queue& aside = borrowed->queue();
-  aside.backend().wait_event(*backend_->record_event(false));
-  std::exception_ptr problem;
-  try {
-    aside.execute_with_files(work, pieces, how, manner::in_call, backend_.get());
-  } catch (...) {
-    problem = std::current_exception();
-  }
-  try {
-    backend_->wait_event(*aside.backend().record_event(false));
-  } catch (...) {
-    // This queue will hold the operands, but is not behind the work.
-    aside.backend().synchronize();
-    throw;
-  }
-  keep(borrowed);
-  if (problem) std::rethrow_exception(problem);
-  return true;
 }
 
 void tracked_queue::run(request& work, cancel_token& stop, manner way) {
@@ -157,23 +183,17 @@ void tracked_queue::run(request& work, cancel_token& stop, manner way) {
 
   if (captured) [[unlikely]] {
     check_capturable(pieces);
-    std::vector<intrusive_ptr<ref_counted>> held;
+    std::vector<intrusive_ptr<memory_owner>> held;
     work.for_each_region([&](region& part) {
-      if (part.keep) held.push_back(std::move(part.keep));
+      if (part.owner) held.push_back(std::move(part.owner));
     });
-    backend_->keep_in_graph(std::move(held));
-    backend_->execute(*this, pieces, how);
+    backend_->hold_in_graph(std::move(held));
+    backend_->executor.execute(*this, pieces, how);
   } else {
     bool queued = true;
     try {
-      if (!work.touches_file()) [[likely]] {
-        queued = backend_->execute(*this, pieces, how);
-      } else if (home.ordinal != cpu_ordinal && is_default(backend_->handle()) &&
-                 bytes_into_gpu(pieces) > tuning.ring_bytes) {
-        queued = execute_with_files_aside(work, pieces, how);
-      } else {
-        queued = execute_with_files(work, pieces, how, way);
-      }
+      queued = work.touches_file() ? run_with_files(work, pieces, how, way)
+                                   : backend_->executor.execute(*this, pieces, how);
     } catch (...) {
       hold_operands(work, way != manner::for_job);
       throw;
@@ -186,8 +206,8 @@ void tracked_queue::run(request& work, cancel_token& stop, manner way) {
                                                   operand* src, position seen,
                                                   intrusive_ptr<event> after) {
   const auto holds = [&](auto add) {
-    add(std::move(dst.keep), {call.dst, call.dst + call.size});
-    if (src) add(std::move(src->keep), {call.src, call.src + call.size});
+    add(std::move(dst.owner), {call.dst, call.dst + call.size});
+    if (src) add(std::move(src->owner), {call.src, call.src + call.size});
   };
   add_holds(2, holds, seen, std::move(after));
 }
@@ -197,28 +217,28 @@ void tracked_queue::run_prepared(prepared_plan& work, cancel_token& stop, bool c
   if (how.seen) [[unlikely]]
     how.seen->runs_on(home.ordinal).add(work.summary);
   const auto queue = [&] {
-    if (work.recording) backend_->replay(*work.recording, how);
-    for (const plan& each : work.plans) backend_->execute(*this, each, how);
+    if (work.recording) backend_->executor.replay(*work.recording, backend_->handle(), how);
+    for (const plan& each : work.plans) backend_->executor.execute(*this, each, how);
   };
-  intrusive_ptr<ref_counted> held = intrusive_ptr<prepared_plan>::retain(&work);
+  intrusive_ptr<memory_owner> held = intrusive_ptr<prepared_plan>::retain(&work);
   if (captured) [[unlikely]] {
-    keep(std::move(held), true);
+    hold(std::move(held), true);
     return queue();
   }
-  const auto hold = [&] { add_holds(1, [&](auto add) { add(std::move(held), hold::of_batch); }); };
+  const auto take_hold = [&] { add_holds(1, [&](auto add) { add(std::move(held), extent{}); }); };
   try {
     queue();
   } catch (...) {
-    hold();
+    take_hold();
     throw;
   }
-  hold();
+  take_hold();
 }
 
-void tracked_queue::keep(std::span<intrusive_ptr<ref_counted>> objects, bool captured) {
-  if (captured) return backend_->keep_in_graph({objects.begin(), objects.end()});
+void tracked_queue::hold(std::span<intrusive_ptr<memory_owner>> objects, bool captured) {
+  if (captured) return backend_->hold_in_graph({objects.begin(), objects.end()});
   add_holds(objects.size(), [&](auto add) {
-    for (intrusive_ptr<ref_counted>& each : objects) add(std::move(each), {});
+    for (intrusive_ptr<memory_owner>& each : objects) add(std::move(each), {});
   });
 }
 

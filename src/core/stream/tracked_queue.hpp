@@ -6,11 +6,13 @@
 #include <mutex>
 #include <span>
 
+#include "core/backend/device_queue.hpp"
+#include "core/backend/plan_executor.hpp"
 #include "core/base/extent_set.hpp"
 #include "core/stream/busy_streams.hpp"
-#include "core/stream/device_queue.hpp"
 #include "core/stream/hold_queue.hpp"
 #include "core/stream/prepared_plan.hpp"
+#include "core/stream/reaper.hpp"
 
 namespace devbuf {
 
@@ -33,13 +35,10 @@ using dependencies = small_vector<dependency, 4>;
 //
 // Any thread may call, without the GIL. The hold queue has its own lock. `fencing_` keeps a private
 // queue from becoming external while a thread records a fence on it outside a call.
-class tracked_queue : public pending_work {
+class tracked_queue : public ref_counted, public list_node<tracked_queue> {
  public:
   tracked_queue(intrusive_ptr<device_queue> bare, bool external) noexcept
       : home(bare->home), backend_(std::move(bare)), external_(external) {}
-
-  // Every queue that is not idle.
-  static small_vector<intrusive_ptr<tracked_queue>, 16> busy();
 
   device& home;
   device_queue& backend() const noexcept { return *backend_; }
@@ -58,9 +57,9 @@ class tracked_queue : public pending_work {
   void run(request& work, cancel_token& stop, manner way = manner::in_call);
 
   // Keeps objects alive until the work now queued is over, or for the life of the captured graph.
-  void keep(std::span<intrusive_ptr<ref_counted>> objects, bool captured = false);
-  void keep(intrusive_ptr<ref_counted> object, bool captured = false) {
-    keep(std::span(&object, 1), captured);
+  void hold(std::span<intrusive_ptr<memory_owner>> objects, bool captured = false);
+  void hold(intrusive_ptr<memory_owner> object, bool captured = false) {
+    hold(std::span(&object, 1), captured);
   }
 
   // An event that is done once the holds before `upto` may go. Null if they have gone already.
@@ -82,9 +81,11 @@ class tracked_queue : public pending_work {
     return holds_.empty() ? 0 : holds_.find_last(test);
   }
 
-  bool idle() const noexcept override { return holds_.empty(); }
-  bool idle_under_lock() noexcept override { return holds_.empty_under_lock() && idle(); }
-  void collect() noexcept override;
+  // Whether there is nothing to wait for, release or report. It takes no lock and calls no driver.
+  virtual bool idle() const noexcept { return holds_.empty(); }
+
+  // Retires the holds whose work is over.
+  void collect() noexcept;
 
  protected:
   // Queues one driver call and takes its operands' holds. `src` is null if it needs no hold.
@@ -92,7 +93,7 @@ class tracked_queue : public pending_work {
     const position seen = holds_.end();
     if (is_external()) return hold_direct(call, dst, src, seen, backend_->queue_fenced_call(call));
     backend_->queue_direct_call(call);
-    if (!holds_.try_add(call, dst.keep, src ? &src->keep : nullptr)) [[unlikely]]
+    if (!holds_.try_add(call, dst.owner, src ? &src->owner : nullptr)) [[unlikely]]
       return hold_direct(call, dst, src, seen, {});
     after_holds(seen, false);
   }
@@ -120,10 +121,10 @@ class tracked_queue : public pending_work {
   hold_queue holds_;
 
  private:
-  bool execute_with_files(const request& work, plan& pieces, const execution& how, manner way,
-                          device_queue* follower = nullptr);
-  bool execute_with_files_aside(const request& work, plan& pieces, const execution& how);
-  void hold_operands(request& work, bool movable);
+  friend class busy_streams;
+
+  bool run_with_files(const request& work, plan& pieces, const execution& how, manner way);
+  void hold_operands(request& work, bool may_take_lists);
   template <class Source>
   void add_holds(std::size_t count, Source source) {
     add_holds(count, source, holds_.end(), {});
@@ -133,8 +134,9 @@ class tracked_queue : public pending_work {
   void hold_direct(const direct_call& call, operand& dst, operand* src, position seen,
                    intrusive_ptr<event> after);
   [[gnu::always_inline]] void after_holds(position seen, bool fenced) {
-    if (!enlisted() || seen >= next_collection_.load(std::memory_order_relaxed) ||
-        (!fenced && is_external())) [[unlikely]]
+    if (!enlisted_.load(std::memory_order_relaxed) ||
+        seen >= next_collection_.load(std::memory_order_relaxed) || (!fenced && is_external()))
+        [[unlikely]]
       collect_and_fence(seen, fenced);
   }
   void collect_and_fence(position seen, bool fenced);
@@ -143,9 +145,53 @@ class tracked_queue : public pending_work {
   std::atomic<bool> external_;
   std::atomic<position> next_collection_{0};  // a call that reaches this position checks the fences
   std::mutex fencing_;
+  // `listed_` is true while the queue is in busy_streams, whose lock guards it. `enlisted_` is the
+  // lock-free copy that calls check. It stays false if the reaper failed to start, so that the next
+  // call tries again.
+  bool listed_ = false;
+  std::atomic<bool> enlisted_{false};
 };
 
 inline bool dependency::poll() const { return on->poll(*point, upto); }
 inline void dependency::wait(cancel_token& stop) const { on->wait_for(*point, upto, stop); }
+
+// A *side stream* is a private stream for devbuf's own work. It is borrowed from a pool, since
+// creating one can wait for the GPU.
+//
+// This is the loan of one, which goes back to its device's pool with the last reference. It is
+// never destroyed. It never has jobs, so it is only a tracked_queue. Only the borrower queues work
+// on it, though the reaper may retire its holds.
+class side_stream final : public recycled<side_stream, memory_owner> {
+ public:
+  static intrusive_ptr<side_stream> borrow(device& where) {
+    return where.spare_streams.take(where);
+  }
+
+  side_stream(free_list<side_stream>& pool, device& where)
+      : recycled(pool), queue_(intrusive_ptr<tracked_queue>::make(where.create_queue(0), false)) {}
+
+  tracked_queue& queue() const noexcept { return *queue_; }
+
+ private:
+  intrusive_ptr<tracked_queue> queue_;
+};
+
+// A side stream that is borrowed on first need and then kept. Any thread may call.
+class reserved_side_stream : immovable {
+ public:
+  ~reserved_side_stream() { intrusive_ptr<side_stream>::adopt(stream_); }
+
+  intrusive_ptr<side_stream> get(device& where) {
+    if (!stream_) {
+      intrusive_ptr<side_stream> borrowed = side_stream::borrow(where);
+      side_stream* none = nullptr;
+      if (stream_.compare_exchange_strong(none, borrowed.get())) borrowed.detach();
+    }
+    return intrusive_ptr<side_stream>::retain(stream_);
+  }
+
+ private:
+  std::atomic<side_stream*> stream_{nullptr};
+};
 
 }  // namespace devbuf

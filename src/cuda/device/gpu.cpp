@@ -98,13 +98,13 @@ allocation gpu::allocate(memory_kind kind, std::size_t size, cancel_token& stop)
   allocator& source = kind == memory_kind::device   ? own.device_memory
                       : kind == memory_kind::pinned ? own.pinned_memory
                                                     : own.managed_memory;
-  if (allocation cached = source.take_cached(size); cached.keep) return cached;
+  if (allocation cached = source.take_cached(size); cached.owner) return cached;
 
   const std::size_t limit = (kind == memory_kind::pinned ? 0 : own.ctx.total_memory) +
                             (kind == memory_kind::device ? 0 : host_memory_size());
   if (size > limit) refuse_allocation(size, kind);
   busy_streams::collect();
-  if (allocation cached = source.take_cached(size); cached.keep) return cached;
+  if (allocation cached = source.take_cached(size); cached.owner) return cached;
   allocation fresh;
   make_room_for(*this, size, kind, stop,
                 [&] { return (fresh = source.take_new(size)).start != 0; });
@@ -164,10 +164,10 @@ bool gpu::other_context_is_current() {
   return number == ordinal;
 }
 
-// That context may be destroyed at any time, so none of its events may outlive this call. A pooled
+// That context may be destroyed at any time, so none of its events may outlive this call. A side
 // stream waits for one, and gives us an event of our own.
 intrusive_ptr<event> gpu::record_in_other_context(stream_handle handle) {
-  const intrusive_ptr<pooled_stream> borrowed = pooled_stream::borrow(*this);
+  const intrusive_ptr<side_stream> borrowed = side_stream::borrow(*this);
   device_queue& relay = borrowed->queue().backend();
   CUevent raw = nullptr;
   driver.create_event(&raw, CU_EVENT_DISABLE_TIMING);
@@ -180,7 +180,7 @@ intrusive_ptr<event> gpu::record_in_other_context(stream_handle handle) {
     const context_scope scope(open().ctx);
     driver.wait_event(raw_stream(relay.handle()), raw, 0U);
   }
-  borrowed->queue().keep(borrowed);  // so that nobody else gets it while it waits
+  borrowed->queue().hold(borrowed);  // so that nobody else gets it while it waits
   return relay.record_event(false);
 }
 

@@ -42,7 +42,7 @@ struct stream_directory {
 class gpu_queue final : public device_queue, private deferred_release {
  public:
   gpu_queue(gpu_resources& gpu, int wanted_priority)
-      : device_queue(gpu.home), gpu_(gpu), owned_(true) {
+      : device_queue(gpu.home, routes_), gpu_(gpu), owned_(true) {
     const relaxed_capture_scope scope(gpu.ctx);
     if (wanted_priority != 0) {
       int lowest = 0;
@@ -50,12 +50,12 @@ class gpu_queue final : public device_queue, private deferred_release {
       driver.priority_range(&lowest, &highest);
       priority_ = std::clamp(wanted_priority, highest, lowest);
     }
-    raw_ = gpu.lasting_streams.take_idle(priority_);
-    lasting_ = raw_ != nullptr;
+    raw_ = gpu.kept_streams.take_idle(priority_);
+    never_destroyed_ = raw_ != nullptr;
     if (!raw_) driver.create_ranked_stream(&raw_, CU_STREAM_NON_BLOCKING, priority_);
   }
   gpu_queue(gpu_resources& gpu, stream_handle foreign) noexcept
-      : device_queue(gpu.home), gpu_(gpu), raw_(raw_stream(foreign)), owned_(false) {}
+      : device_queue(gpu.home, routes_), gpu_(gpu), raw_(raw_stream(foreign)), owned_(false) {}
 
   stream_handle handle() const noexcept override { return address_of(raw_); }
   int priority() override;
@@ -65,26 +65,18 @@ class gpu_queue final : public device_queue, private deferred_release {
   void wait_event(event& point) override;
   void add_callback(intrusive_ptr<completion_handler> handler) override;
   bool synchronize() noexcept override;
-  bool execute(tracked_queue& holder, const plan& work, const execution& how) override;
-  bool can_take_now(const tracked_queue& holder, request& work) override;
+  std::size_t pending_callbacks() const noexcept override { return callbacks_; }
   void queue_direct_call(const direct_call& call) override;
   intrusive_ptr<event> queue_fenced_call(const direct_call& call) override;
-  intrusive_ptr<ref_counted> record_launches(tracked_queue& holder, plan& work,
-                                             cancel_token& stop) override;
-  void replay(const ref_counted& recorded, const execution& how) override;
   void prefetch(extent managed, int ordinal) override;
-  void expect_staging(std::size_t size) override { gpu_.staging.pin_ahead(size, crew::files); }
-  allocation try_lease_staging(tracked_queue& holder, std::size_t size) override {
-    return arena_client(gpu_.staging, holder).try_lease_within_share(size);
-  }
   bool try_wait_stream(stream_handle producer) override;
-  void keep_in_graph(std::vector<intrusive_ptr<ref_counted>> held) override;
-  bool make_lasting() noexcept override {
-    lasting_ = owned_;
+  void hold_in_graph(std::vector<intrusive_ptr<memory_owner>> held) override;
+  bool never_destroy() noexcept override {
+    never_destroyed_ = owned_;
     return owned_;
   }
-  void publish(stream& owner) override;
-  void withdraw(const stream& owner) noexcept override;
+  void publish(stream& front) override;
+  void withdraw(const stream& front) noexcept override;
 
   std::optional<stream_id> listed_as;  // set under the directory's lock
 
@@ -96,18 +88,19 @@ class gpu_queue final : public device_queue, private deferred_release {
     return !is_default(handle()) && gpu_.ctx.pins_keep_address;
   }
   [[gnu::always_inline]] void call_driver(const direct_call& call) {
-    call.value ? queue_memset(gpu_.ctx, raw_, call)
-               : driver.copy(call.dst, call.src, call.size, raw_);
+    if (call.value) return queue_memset(gpu_.ctx, raw_, call);
+    driver.copy(call.dst, call.src, call.size, raw_);
   }
 
   void dispose() noexcept override;
   void clean_up() noexcept override;
 
   gpu_resources& gpu_;
+  const gpu_executor routes_{gpu_};
   CUstream raw_ = nullptr;
   const bool owned_;
   int priority_ = 0;  // if it is owned
-  std::atomic<bool> lasting_{false};
+  std::atomic<bool> never_destroyed_{false};
   std::atomic<unsigned> callbacks_{0};  // queued and not yet run
 };
 
@@ -184,10 +177,6 @@ bool gpu_queue::synchronize() noexcept {
   }
 }
 
-bool gpu_queue::execute(tracked_queue& holder, const plan& work, const execution& how) {
-  return execute_plan(target(holder, gpu_, how), work);
-}
-
 void gpu_queue::queue_direct_call(const direct_call& call) {
   const context_scope scope(gpu_.ctx, [&] { return knows_context(); });
   call_driver(call);
@@ -201,18 +190,6 @@ intrusive_ptr<event> gpu_queue::queue_fenced_call(const direct_call& call) {
   // The call is queued, so it must get its holds. The caller tries again, and deals with a failure.
   if (point && driver.record_event.attempt(point->raw(), raw_) != CUDA_SUCCESS) return {};
   return point;
-}
-
-intrusive_ptr<ref_counted> gpu_queue::record_launches(tracked_queue& holder, plan& work,
-                                                      cancel_token& stop) {
-  const execution how{stop};
-  target on(holder, gpu_, how);
-  return record_plan(on, work);
-}
-
-void gpu_queue::replay(const ref_counted& recorded, const execution& how) {
-  const context_scope scope(gpu_.ctx);
-  static_cast<const recording&>(recorded).replay(raw_, how);
 }
 
 void gpu_queue::prefetch(extent managed, int ordinal) {
@@ -232,12 +209,8 @@ bool gpu_queue::try_wait_stream(stream_handle producer) {
   return true;
 }
 
-bool gpu_queue::can_take_now(const tracked_queue& holder, request& work) {
-  return callbacks_ < tuning.loop_backlog_max && runs_promptly(holder, gpu_, work);
-}
-
-void gpu_queue::keep_in_graph(std::vector<intrusive_ptr<ref_counted>> held) {
-  using holds = std::vector<intrusive_ptr<ref_counted>>;
+void gpu_queue::hold_in_graph(std::vector<intrusive_ptr<memory_owner>> held) {
+  using holds = std::vector<intrusive_ptr<memory_owner>>;
   const context_scope scope(gpu_.ctx);
   CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
   CUgraph graph = nullptr;
@@ -260,32 +233,34 @@ void gpu_queue::keep_in_graph(std::vector<intrusive_ptr<ref_counted>> held) {
   check(result, driver.retain_in_graph.name);
 }
 
-void gpu_queue::publish(stream& owner) {
+void gpu_queue::publish(stream& front) {
   const context_scope scope(gpu_.ctx);
   const stream_id id = id_of(raw_);
   auto& directory = per_process<stream_directory>();
   const std::scoped_lock guard(directory.lock);
-  directory.streams[id] = &owner;
+  directory.streams[id] = &front;
   listed_as = id;
 }
 
-void gpu_queue::withdraw(const stream& owner) noexcept {
+void gpu_queue::withdraw(const stream& front) noexcept {
   if (!listed_as) return;
   auto& directory = per_process<stream_directory>();
   const std::scoped_lock guard(directory.lock);
   // Another thread may have found this stream dying, and listed a new object in its place.
   const auto known = directory.streams.find(*listed_as);
-  if (known != directory.streams.end() && known->second == &owner) directory.streams.erase(known);
+  if (known != directory.streams.end() && known->second == &front) directory.streams.erase(known);
 }
 
 void gpu_queue::dispose() noexcept {
   if (gpu_.ctx.inherited()) return;
-  owned_ ? deferred::driver.add(*this) : delete this;
+  if (owned_) return deferred::driver.add(*this);
+  delete this;
 }
 
 void gpu_queue::clean_up() noexcept {
   release_in(gpu_.ctx, "destroying a stream", [&] {
-    lasting_ ? gpu_.lasting_streams.put(raw_, priority_) : driver.destroy_stream(raw_);
+    if (never_destroyed_) return gpu_.kept_streams.put(raw_, priority_);
+    driver.destroy_stream(raw_);
   });
   delete this;
 }
@@ -294,9 +269,11 @@ gpu_resources& gpu_of(stream_handle handle) {
   CUcontext owner_context = nullptr;
   // A green context is a part of the primary one, whose events and kernels work on its streams.
   void* green = nullptr;
-  driver.stream_contexts.address
-      ? driver.stream_contexts(raw_stream(handle), &owner_context, &green)
-      : driver.stream_context(raw_stream(handle), &owner_context);
+  if (driver.stream_contexts.address) {
+    driver.stream_contexts(raw_stream(handle), &owner_context, &green);
+  } else {
+    driver.stream_context(raw_stream(handle), &owner_context);
+  }
   CUdevice ordinal = 0;
   {
     const context_scope scope(owner_context);

@@ -55,9 +55,9 @@ class platform final : public gpu_platform {
     return find_stream(handle, home);
   }
 
-  intrusive_ptr<ref_counted> pin(extent bytes, bool readonly, intrusive_ptr<ref_counted> keep,
-                                 device& home) override {
-    return pins_.pin(bytes, readonly, std::move(keep), home, static_cast<gpu&>(home).open().ctx);
+  intrusive_ptr<memory_owner> pin(extent bytes, bool readonly, intrusive_ptr<memory_owner> owner,
+                                  device& home) override {
+    return pins_.pin(bytes, readonly, std::move(owner), home, static_cast<gpu&>(home).open().ctx);
   }
 
  private:

@@ -1,7 +1,7 @@
 // The CUDA back end. These are the entries of back_end_table.
 #pragma once
 
-#include "core/stream/platform.hpp"
+#include "core/backend/platform.hpp"
 
 namespace devbuf::cuda {
 

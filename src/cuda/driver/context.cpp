@@ -41,7 +41,7 @@ context::context(int device_ordinal) : ordinal(device_ordinal) {
   maps_for_rdma = attribute(CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED) != 0;
   std::array<char, 32> bus_id{};
   driver.device_bus_id(bus_id.data(), static_cast<int>(bus_id.size() - 1), device);
-  numa_node = numa.node_of_device(bus_id.data());
+  numa_node = numa::node_of_device(bus_id.data());
   driver.device_memory(&total_memory, device);
   driver.retain_primary(&handle, device);
 }

@@ -218,8 +218,8 @@ DEVBUF_BODY void run_tiled_copy(const tiled_copy& args, rank block) {
     const tile_place place = place_of(args, i);
     in_phase([&](rank thread) {
       if (args.src_alignment == word_size) return read_tile<word_size>(args, place, thread);
-      args.src_alignment >= 4 ? read_tile<4>(args, place, thread)
-                              : read_tile<1>(args, place, thread);
+      if (args.src_alignment >= 4) return read_tile<4>(args, place, thread);
+      read_tile<1>(args, place, thread);
     });
     in_phase([&](rank thread) {
       switch (args.by_words ? args.dst_item : 0) {

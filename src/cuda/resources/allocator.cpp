@@ -6,7 +6,7 @@
 
 #include "core/base/deferred_release.hpp"
 #include "core/base/tuning.hpp"
-#include "core/stream/exportable.hpp"
+#include "core/memory/exportable.hpp"
 #include "core/stream/failed_work.hpp"
 
 namespace devbuf::cuda {
@@ -56,7 +56,8 @@ class allocator::block final : public exportable, private deferred_release {
  private:
   void unused() noexcept override {
     failed_work::forget({aligned_start(), aligned_start() + size});
-    memory.start != 0 ? source_.put(*this) : delete this;
+    if (memory.start != 0) return source_.put(*this);
+    delete this;
   }
 
   void clean_up() noexcept override {

@@ -4,8 +4,8 @@
 #include <cstddef>
 #include <map>
 
+#include "core/backend/device.hpp"
 #include "core/base/process.hpp"
-#include "core/stream/device.hpp"
 #include "cuda/resources/memory_resource.hpp"
 
 namespace devbuf::cuda {

@@ -1,20 +1,20 @@
 #include "cuda/resources/event.hpp"
 
-#include "core/stream/pooled_stream.hpp"
+#include "core/stream/tracked_queue.hpp"
 
 namespace devbuf::cuda {
 namespace {
 
-// Passes a signal on, and keeps the pooled stream on loan until then. Otherwise the next borrower's
+// Passes a signal on, and keeps the side stream on loan until then. Otherwise the next borrower's
 // work would be stuck behind the event.
 class relay final : public completion_handler {
  public:
-  relay(intrusive_ptr<pooled_stream> borrowed, intrusive_ptr<completion_handler> handler) noexcept
-      : lane_(std::move(borrowed)), handler_(std::move(handler)) {}
+  relay(intrusive_ptr<side_stream> borrowed, intrusive_ptr<completion_handler> handler) noexcept
+      : side_(std::move(borrowed)), handler_(std::move(handler)) {}
   void signal(const std::exception_ptr& problem) noexcept override { handler_->signal(problem); }
 
  private:
-  intrusive_ptr<pooled_stream> lane_;
+  intrusive_ptr<side_stream> side_;
   intrusive_ptr<completion_handler> handler_;
 };
 
@@ -32,16 +32,16 @@ bool gpu_event::done() {
 }
 
 // The driver has callbacks for streams but not for events, and the event's own stream may have
-// moved on or be gone. So a pooled stream waits for the event, and takes the callback.
+// moved on or be gone. So a side stream waits for the event, and takes the callback.
 void gpu_event::notify(intrusive_ptr<completion_handler> handler) {
-  const intrusive_ptr<pooled_stream> borrowed = pooled_stream::borrow(device_);
+  const intrusive_ptr<side_stream> borrowed = side_stream::borrow(device_);
   auto forward = intrusive_ptr<relay>::make(borrowed, std::move(handler));
   borrowed->queue().backend().wait_event(*this);
   try {
     borrowed->queue().backend().add_callback(std::move(forward));
   } catch (...) {
-    // The pooled stream is waiting for the event already, so keep it on loan until that is over.
-    borrowed->queue().keep(borrowed);
+    // The side stream is waiting for the event already, so keep it on loan until that is over.
+    borrowed->queue().hold(borrowed);
     throw;
   }
 }

@@ -1,9 +1,9 @@
 // The driver's events. They are pooled, and never destroyed.
 #pragma once
 
+#include "core/backend/device.hpp"
+#include "core/backend/event.hpp"
 #include "core/base/free_list.hpp"
-#include "core/stream/device.hpp"
-#include "core/stream/event.hpp"
 #include "cuda/driver/context.hpp"
 
 namespace devbuf::cuda {

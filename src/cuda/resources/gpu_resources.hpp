@@ -1,15 +1,15 @@
 // Everything that one GPU owns.
 #pragma once
 
+#include "core/backend/platform.hpp"
 #include "core/base/free_list.hpp"
 #include "core/base/tuning.hpp"
-#include "core/stream/platform.hpp"
 #include "cuda/driver/context.hpp"
 #include "cuda/kernels/kernel_set.hpp"
 #include "cuda/resources/allocator.hpp"
 #include "cuda/resources/arena.hpp"
 #include "cuda/resources/event.hpp"
-#include "cuda/resources/lasting_streams.hpp"
+#include "cuda/resources/kept_streams.hpp"
 #include "cuda/resources/scratch_pool.hpp"
 
 namespace devbuf::cuda {
@@ -35,13 +35,13 @@ struct gpu_resources {
   allocator managed_memory{home, ctx, managed, home.meter(memory_kind::managed),
                            bounds::managed_cache};
   usage_meter leased;
-  arena staging{ctx, pinned, leased, bounds::staging_segment, bounds::staging};
-  arena tables{ctx, pinned, leased, bounds::table_segment, bounds::tables};
+  arena staging{ctx, pinned, leased, bounds::staging_slab, bounds::staging};
+  arena tables{ctx, pinned, leased, bounds::table_slab, bounds::tables};
   scratch_pool scratch{ctx, home, on_device};
 
   free_list<gpu_event> events;
   free_list<gpu_event> timing_events;
-  lasting_stream_list lasting_streams;
+  kept_stream_list kept_streams;
 };
 
 // A device that is a GPU.

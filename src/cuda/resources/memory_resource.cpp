@@ -16,9 +16,9 @@ allocation unless_full(CUresult result, address start) {
 // Has the pages that this thread gets meanwhile come from that NUMA node.
 class preferring_node : immovable {
  public:
-  explicit preferring_node(int node) noexcept : changed_(numa.start_preferring(node)) {}
+  explicit preferring_node(int node) noexcept : changed_(numa::start_preferring(node)) {}
   ~preferring_node() {
-    if (changed_) numa.stop_preferring();
+    if (changed_) numa::stop_preferring();
   }
 
  private:
@@ -79,7 +79,7 @@ void pool_resource::open_to_peers() {
 
 allocation pinned_resource::allocate(std::size_t size) {
   if (!back_ends.cpu().within_limit(size)) return {};
-  if (allocation registered = try_registering(size); registered.keep) return registered;
+  if (allocation registered = try_registering(size); registered.owner) return registered;
   const preferring_node near_gpu(context_.numa_node);
   void* start = nullptr;
   const CUresult result = driver.alloc_pinned.attempt(
@@ -105,7 +105,7 @@ allocation pinned_resource::try_registering(std::size_t size) const {
 }
 
 void pinned_resource::deallocate(const allocation& memory) {
-  (memory.keep ? driver.unpin : driver.free_pinned)(host_pointer(memory.start));
+  (memory.owner ? driver.unpin : driver.free_pinned)(host_pointer(memory.start));
 }
 
 // Direct I/O needs whole pages, but the driver packs small pinned allocations more tightly.

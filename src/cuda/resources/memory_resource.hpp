@@ -3,7 +3,7 @@
 
 #include <mutex>
 
-#include "core/stream/device.hpp"
+#include "core/backend/device.hpp"
 #include "cuda/driver/context.hpp"
 
 namespace devbuf::cuda {
@@ -11,7 +11,7 @@ namespace devbuf::cuda {
 // Any thread may call, inside a relaxed_capture_scope.
 class memory_resource : immovable {
  public:
-  // The result starts at 0 if there is not enough memory. Its `keep` is the resource's own affair.
+  // The result starts at 0 if there is not enough memory. Its `owner` is the resource's own affair.
   virtual allocation allocate(std::size_t size) = 0;
   virtual void deallocate(const allocation& memory) = 0;
 

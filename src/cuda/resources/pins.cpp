@@ -1,8 +1,8 @@
 #include "cuda/resources/pins.hpp"
 
 #include "core/base/deferred_release.hpp"
+#include "core/memory/exportable.hpp"
 #include "core/stream/busy_streams.hpp"
-#include "core/stream/exportable.hpp"
 #include "cuda/resources/pointers.hpp"
 
 namespace devbuf::cuda {
@@ -10,13 +10,13 @@ namespace devbuf::cuda {
 // One range that devbuf has registered with the driver. It is unpinned after its last reference.
 class pin_registry::registration final : public exportable, private deferred_release {
  public:
-  registration(pin_registry& registry, extent range, intrusive_ptr<ref_counted> keep, device& home,
-               const context& owner_context) noexcept
+  registration(pin_registry& registry, extent range, intrusive_ptr<memory_owner> owner,
+               device& home, const context& owner_context) noexcept
       : exportable(home),
         bytes(range),
         registry_(registry),
         context_(owner_context),
-        keep_(std::move(keep)) {}
+        owner_(std::move(owner)) {}
 
   void lock_pages(bool readonly) {
     const auto attempt = [&](unsigned flags) {
@@ -56,14 +56,17 @@ class pin_registry::registration final : public exportable, private deferred_rel
   }
 
   memory_state state_of_memory() const noexcept override {
-    return keep_ ? keep_->state_of_memory() : memory_state::fixed;
+    return owner_ ? owner_->state_of_memory() : memory_state::fixed;
   }
 
   const extent bytes;
   bool gpu_readonly = false;
 
  private:
-  void unused() noexcept override { locked_ ? deferred::blocking.add(*this) : delete this; }
+  void unused() noexcept override {
+    if (locked_) return deferred::blocking.add(*this);
+    delete this;
+  }
 
   void clean_up() noexcept override {
     const std::scoped_lock one_at_a_time(registry_.pinning_);
@@ -77,7 +80,7 @@ class pin_registry::registration final : public exportable, private deferred_rel
 
   pin_registry& registry_;
   const context& context_;
-  intrusive_ptr<ref_counted> keep_;
+  intrusive_ptr<memory_owner> owner_;
   bool locked_ = false;
 };
 
@@ -89,7 +92,7 @@ pin_registry::overlap pin_registry::find_ours(extent bytes, pointer_info& found)
   // Once a pinned tensor has moved, its addresses may have other pages than those that were locked.
   if (ours.bytes.contains(bytes) && ours.state_of_memory() != memory_state::moved &&
       ours.try_retain()) {
-    found = {ours.at(), ours.bytes, ours.gpu_readonly, intrusive_ptr<ref_counted>::adopt(&ours)};
+    found = {ours.at(), ours.bytes, ours.gpu_readonly, intrusive_ptr<memory_owner>::adopt(&ours)};
     return overlap::some;
   }
   found.at.maybe_pinned = found.partly_pinned = true;
@@ -109,9 +112,9 @@ bool pin_registry::overlaps(extent bytes) {
   return find_ours(bytes, found) != overlap::none;
 }
 
-intrusive_ptr<ref_counted> pin_registry::pin(extent bytes, bool readonly,
-                                             intrusive_ptr<ref_counted> keep, device& home,
-                                             const context& owner_context) {
+intrusive_ptr<memory_owner> pin_registry::pin(extent bytes, bool readonly,
+                                              intrusive_ptr<memory_owner> owner, device& home,
+                                              const context& owner_context) {
   busy_streams::collect();
   for (backoff waiting(never_cancel);; waiting.pause()) {
     std::unique_lock one_at_a_time(pinning_);
@@ -128,9 +131,9 @@ intrusive_ptr<ref_counted> pin_registry::pin(extent bytes, bool readonly,
       fail(failure::value,
            "the memory is pinned already, for reading only; pin a read-only view of it");
     }
-    if (found.at.kind == memory_kind::pinned) return join(std::move(found.pin), std::move(keep));
+    if (found.at.kind == memory_kind::pinned) return join(std::move(found.pin), std::move(owner));
     auto fresh =
-        intrusive_ptr<registration>::make(*this, bytes, std::move(keep), home, owner_context);
+        intrusive_ptr<registration>::make(*this, bytes, std::move(owner), home, owner_context);
     fresh->lock_pages(readonly);
     return fresh;
   }

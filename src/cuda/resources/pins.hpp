@@ -4,8 +4,8 @@
 #include <map>
 #include <mutex>
 
+#include "core/backend/platform.hpp"
 #include "core/base/process.hpp"
-#include "core/stream/platform.hpp"
 #include "cuda/driver/context.hpp"
 
 namespace devbuf::cuda {
@@ -17,8 +17,8 @@ class pin_registry : immovable {
  public:
   pointer_info locate(extent bytes);
   bool overlaps(extent bytes);
-  intrusive_ptr<ref_counted> pin(extent bytes, bool readonly, intrusive_ptr<ref_counted> keep,
-                                 device& home, const context& owner_context);
+  intrusive_ptr<memory_owner> pin(extent bytes, bool readonly, intrusive_ptr<memory_owner> owner,
+                                  device& home, const context& owner_context);
 
  private:
   class registration;

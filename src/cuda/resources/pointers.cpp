@@ -29,6 +29,14 @@ struct attributes {
   CUcontext context = nullptr;  // null for memory from a pool or from cuMemCreate
 };
 
+template <class T>
+T attribute_of(address at, CUpointer_attribute name) {
+  T value{};
+  void* into = &value;
+  driver.pointer_attributes(1U, &name, &into, at);
+  return value;
+}
+
 constexpr unsigned long long no_access = CU_MEM_ACCESS_FLAGS_PROT_NONE;
 constexpr unsigned long long read_only = CU_MEM_ACCESS_FLAGS_PROT_READ;
 constexpr unsigned long long full_access = CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
@@ -37,11 +45,7 @@ constexpr unsigned long long full_access = CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
 // attribute does not tell, since it depends on the thread's current context.
 unsigned long long access_from(int ordinal, address at) {
   CUmemLocation gpu{CU_MEM_LOCATION_TYPE_DEVICE, ordinal};
-  CUmemoryPool pool = nullptr;
-  CUpointer_attribute name = CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE;
-  void* value = &pool;
-  driver.pointer_attributes(1U, &name, &value, at);
-  if (pool) {
+  if (auto* const pool = attribute_of<CUmemoryPool>(at, CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE)) {
     CUmemAccess_flags flags = CU_MEM_ACCESS_FLAGS_PROT_NONE;
     driver.pool_access(&flags, pool, &gpu);
     return flags;
@@ -88,11 +92,7 @@ pointer_info locate_host_memory(const attributes& found, extent bytes) {
 }  // namespace
 
 bool driver_knows(address at) {
-  unsigned type = 0;
-  CUpointer_attribute name = CU_POINTER_ATTRIBUTE_MEMORY_TYPE;
-  void* value = &type;
-  driver.pointer_attributes(1U, &name, &value, at);
-  return type != 0;
+  return attribute_of<unsigned>(at, CU_POINTER_ATTRIBUTE_MEMORY_TYPE) != 0;
 }
 
 pointer_info ask_driver(extent bytes) {

@@ -1,7 +1,7 @@
 // Asks the driver what memory an address is.
 #pragma once
 
-#include "core/stream/platform.hpp"
+#include "core/backend/platform.hpp"
 
 namespace devbuf::cuda {
 

@@ -22,12 +22,12 @@ void scratch_pool::trim() noexcept {
   }
 }
 
-CUstream scratch_pool::slot::lane() {
-  if (lane_) return lane_;
+CUstream scratch_pool::slot::side() {
+  if (side_) return side_;
   const relaxed_capture_scope scope(pool_->context_);
   // Lower numbers come first, and the driver clamps this one to its range.
-  driver.create_ranked_stream(&lane_, CU_STREAM_NON_BLOCKING, SHRT_MIN);
-  return lane_;
+  driver.create_ranked_stream(&side_, CU_STREAM_NON_BLOCKING, SHRT_MIN);
+  return side_;
 }
 
 void scratch_pool::slot::dispose() noexcept {
@@ -40,7 +40,7 @@ void scratch_pool::slot::dispose() noexcept {
 scratch_pool::loan::loan(scratch_pool& pool, tracked_queue& client, std::size_t wanted)
     : loan(pool) {
   constexpr std::size_t unreserved = slot_count / 4 * 3;
-  wanted = std::min(wanted, share);
+  wanted = std::min(wanted, quota);
   take(client, wanted, unreserved);
   if (size() < wanted) {
     busy_streams::collect();
@@ -65,7 +65,7 @@ void scratch_pool::loan::take(const tracked_queue& client, std::size_t wanted,
       if (own) {
         if (each.client_ != &client || each.in_call_ || !each.try_retain()) continue;
       } else {
-        if (each.client_ || held >= share) continue;
+        if (each.client_ || held >= quota) continue;
         each.revive();
         each.client_ = &client;
         pool_.taken_.add(bounds::scratch_slot);
@@ -83,7 +83,7 @@ void scratch_pool::loan::allocate() {
       std::ranges::partition(slots_, [](const auto& it) { return it->start() != 0; });
   for (auto* next = without.begin(); next != slots_.end(); ++next) {
     allocation memory = pool_.source_.take_new(bounds::scratch_slot);
-    if (!memory.keep) {
+    if (!memory.owner) {
       while (slots_.end() != next) give_up_last();
       return;
     }

@@ -14,13 +14,13 @@ namespace devbuf::cuda {
 // stream's work on it is over, but the stream's next call may use it again at once. Nobody ever
 // waits for a slot: a call that gets none takes a route that needs none.
 //
-// As in an arena, a stream that may be stalled gets only a share, and none of the last quarter.
+// As in an arena, a stream that may be stalled gets only a quota, and none of the last quarter.
 //
 // Any thread may call. `lock_` guards who has each slot, and whether it has memory.
 class scratch_pool : immovable {
  public:
   static constexpr std::size_t slot_count = bounds::scratch / bounds::scratch_slot;
-  static constexpr std::size_t share = slot_count / 2;
+  static constexpr std::size_t quota = slot_count / 2;
 
   scratch_pool(const context& owner_context, device& home, memory_resource& source);
 
@@ -30,13 +30,13 @@ class scratch_pool : immovable {
   void trim() noexcept;
 
   // It is taken for as long as it has references.
-  class slot final : public ref_counted {
+  class slot final : public memory_owner {
    public:
     address start() const noexcept { return memory_.start; }
 
     // A stream of the highest priority, for the work on this slot. It is made on first use, and
     // never destroyed.
-    CUstream lane();
+    CUstream side();
 
    private:
     friend class scratch_pool;
@@ -44,7 +44,7 @@ class scratch_pool : immovable {
 
     scratch_pool* pool_ = nullptr;
     allocation memory_;
-    CUstream lane_ = nullptr;
+    CUstream side_ = nullptr;
     const tracked_queue* client_ = nullptr;  // null while it is idle
     bool in_call_ = false;
   };
@@ -67,7 +67,7 @@ class scratch_pool : immovable {
     void give_up_last() noexcept;
 
     scratch_pool& pool_;
-    small_vector<intrusive_ptr<slot>, share> slots_;
+    small_vector<intrusive_ptr<slot>, quota> slots_;
   };
 
  private:

@@ -36,13 +36,13 @@ void launch_conversion(const target& on, const strided_piece& part, link over) {
   }
   const std::size_t item = wider_item(part.cast);
   const std::size_t rows = pair.count() / args.axes[0].count;
-  division shares(on, over, pair.count() * item, rows);
-  if (over == link::local) shares.prefer_short_tiles();
-  args.team_shift = shares.team_shift;
-  args.tile_items = shares.tile_size / item;
+  division split(on, over, pair.count() * item, rows);
+  if (over == link::local) split.prefer_short_tiles();
+  args.team_shift = split.team_shift;
+  args.tile_items = split.tile_size / item;
   args.tiles_per_row = divide_up(args.axes[0].count, args.tile_items);
   args.tile_count = rows * args.tiles_per_row;
-  table(on, 0).launch(shares.grid_for(args.tile_count), args, part.end, route::convert);
+  table(on, 0).launch(split.grid_for(args.tile_count), args, part.end, route::convert);
 }
 
 // Short contiguous pieces with one conversion go in one launch, or one for each table that they
@@ -52,8 +52,8 @@ void launch_conversions(const target& on, std::span<const strided_piece* const> 
   const auto items_in = [&](const strided_piece* part) { return part->end / size_of(cast.to); };
   std::size_t items = 0;
   for (const strided_piece* part : pieces) items += items_in(part);
-  const division shares(on, over, items * wider_item(cast), pieces.size());
-  const std::size_t tile_items = shares.tile_size / wider_item(cast);
+  const division split(on, over, items * wider_item(cast), pieces.size());
+  const std::size_t tile_items = split.tile_size / wider_item(cast);
   std::size_t tiles = 0;
   for (const strided_piece* part : pieces) tiles += divide_up(items_in(part), tile_items);
 
@@ -70,9 +70,9 @@ void launch_conversions(const target& on, std::span<const strided_piece* const> 
       done = (done + count) % items_in(pieces[0]);
       if (done == 0) pieces = pieces.subspan(1);
     }
-    listed.launch(shares.grid_for(now),
+    listed.launch(split.grid_for(now),
                   kernels::converting_copy{.cast = cast,
-                                           .team_shift = shares.team_shift,
+                                           .team_shift = split.team_shift,
                                            .tile_count = now,
                                            .tiles = listed.start(),
                                            .axes = {dense_axis(cast)}},
@@ -108,8 +108,11 @@ void queue_conversions(const target& on, std::span<const strided_piece> pieces, 
     if (!on.wait_for_kernels(over)) {
       convert_on_host(on, part);
     } else if (part.dst.contiguous() && part.src.contiguous()) {
-      part.end < tuning.local_direct_min ? short_ones.push_back(&part)
-                                         : launch_conversion(on, part, over);
+      if (part.end < tuning.local_direct_min) {
+        short_ones.push_back(&part);
+      } else {
+        launch_conversion(on, part, over);
+      }
     } else if (!try_launch_tiled(on, part, over)) {
       launch_conversion(on, part, over);
     }
@@ -120,8 +123,11 @@ void queue_conversions(const target& on, std::span<const strided_piece> pieces, 
   if (!std::ranges::is_sorted(short_ones, {}, kind)) std::ranges::sort(short_ones, {}, kind);
   for (std::span<const strided_piece* const> rest = short_ones; !rest.empty();) {
     const std::span alike(rest.begin(), std::ranges::upper_bound(rest, kind(rest[0]), {}, kind));
-    alike.size() == 1 ? launch_conversion(on, *alike[0], over)
-                      : launch_conversions(on, alike, over);
+    if (alike.size() == 1) {
+      launch_conversion(on, *alike[0], over);
+    } else {
+      launch_conversions(on, alike, over);
+    }
     rest = rest.subspan(alike.size());
   }
 }

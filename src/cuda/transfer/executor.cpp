@@ -4,7 +4,7 @@
 
 #include "core/base/tuning.hpp"
 #include "core/host_copy/host_executor.hpp"
-#include "core/stream/pooled_stream.hpp"
+#include "core/stream/tracked_queue.hpp"
 #include "cuda/transfer/conversions.hpp"
 #include "cuda/transfer/copies.hpp"
 #include "cuda/transfer/fills.hpp"
@@ -26,8 +26,8 @@ class other_gpus {
   template <class Queue>
   void visit(int ordinal, Queue queue) {
     if (ordinal == home_.gpu.ctx.ordinal) return queue(home_);
-    intrusive_ptr<pooled_stream>& borrowed = borrowed_[ordinal];
-    if (!borrowed) borrowed = pooled_stream::borrow(device_at(ordinal));
+    intrusive_ptr<side_stream>& borrowed = borrowed_[ordinal];
+    if (!borrowed) borrowed = side_stream::borrow(device_at(ordinal));
     device_queue& away = borrowed->queue().backend();
     try {
       away.wait_event(*home_.record_event());
@@ -38,7 +38,7 @@ class other_gpus {
       away.synchronize();
       throw;
     }
-    home_.queue.keep(borrowed);
+    home_.queue.hold(borrowed);
   }
 
   void cross(const crossing& part) {
@@ -80,14 +80,14 @@ class other_gpus {
         copy(part.dst_ordinal, {part.bytes.dst, staged, begin, end});
       }
     } catch (...) {
-      home_.queue.keep(std::move(between.keep));
+      home_.queue.hold(std::move(between.owner));
       throw;
     }
-    home_.queue.keep(std::move(between.keep));
+    home_.queue.hold(std::move(between.owner));
   }
 
   const target& home_;
-  std::map<int, intrusive_ptr<pooled_stream>> borrowed_;
+  std::map<int, intrusive_ptr<side_stream>> borrowed_;
 };
 
 // Carries out those of the plan's two-hop pieces that go this way, in one hop if need be. Returns
@@ -101,7 +101,11 @@ bool move_two_hop_pieces(const target& on, const plan& work, bool up, bool pagea
   piece_list pieces;
   for (const two_hop_piece* each : chosen) pieces.strided.push_back(each->bytes);
   if (pageable) {
-    up ? stage_uploads(on, pieces) : stage_downloads(on, pieces);
+    if (up) {
+      stage_uploads(on, pieces);
+    } else {
+      stage_downloads(on, pieces);
+    }
   } else {
     queue_reachable(on, pieces, up ? link::bus : link::bus_to_host);
   }
@@ -120,19 +124,9 @@ void check_needs_no_cpu(const target& on, const plan& work) {
   }
 }
 
-bool could_use_kernels(const plan& work) noexcept {
-  const auto would = [](const piece_list& pieces, link over) {
-    return worth_a_kernel(pieces, over) || std::ranges::any_of(pieces.strided, [&](const auto& it) {
-             return !suits_pitched(it, over);
-           });
-  };
-  const fill_piece& fill = work.fill;
-  const bool odd_fill =
-      fill.value && fill.kind != memory_kind::pageable &&
-      !(fill.dst.contiguous() && fill.value->is_word_for(fill.dst.base, fill.dst.run));
-  return odd_fill || !work.two_hops.empty() || would(work.local, link::local) ||
-         would(work.bus, link::bus) || would(work.uploads, link::bus) ||
-         would(work.downloads, link::bus);
+bool needs_launches(const piece_list& pieces, link over) noexcept {
+  const auto irregular = [&](const strided_piece& part) { return !suits_pitched(part, over); };
+  return worth_a_kernel(pieces, over) || std::ranges::any_of(pieces.strided, irregular);
 }
 
 // Leaves only the 2D copies in the list, since the driver may refuse one as it is queued.
@@ -146,31 +140,11 @@ void record_pieces(const target& on, piece_list& pieces, link over) {
   pieces = std::move(rest);
 }
 
-}  // namespace
-
-intrusive_ptr<recording> record_plan(target& on, plan& work) {
-  if (could_use_kernels(work) && !on.wait_for_kernels(work.bus.empty() ? link::local : link::bus))
-    return {};
-  auto made = intrusive_ptr<recording>::make();
-  on.into = made.get();
-  // A launch over the bus has few blocks, so it can take in the local copies only if they are
-  // short.
-  if (!work.bus.flat.empty() && work.local.flat_bytes() <= tuning.joined_launch_max) {
-    for (const piece& part : work.local.flat) work.bus.flat.push_back(part);
-    work.local.flat.clear();
-  }
-  record_pieces(on, work.local, link::local);
-  record_pieces(on, work.bus, work.bus_link);
-  return made;
-}
-
 // Downloads and host copies make this thread wait for the stream, so everything else is queued
 // first.
 bool execute_plan(const target& on, const plan& work) {
   if (on.how.captured) [[unlikely]]
     check_needs_no_cpu(on, work);
-  if (on.how.seen && on.gpu.kernels.off() && could_use_kernels(work)) [[unlikely]]
-    observation::blame(reason::no_kernels);
   bool queued = work.first && execute_plan(on, *work.first);
   const auto queue = [&](const piece_list& pieces, link over) {
     if (pieces.empty()) return;
@@ -221,20 +195,53 @@ bool execute_plan(const target& on, const plan& work) {
   return queued;
 }
 
-bool runs_promptly(const tracked_queue& queue, gpu_resources& gpu, request& work) {
-  if (work.writes_pageable) return false;
+}  // namespace
+
+bool gpu_executor::execute(tracked_queue& on, const plan& work, const execution& how) const {
+  return execute_plan(target(on, gpu_, how), work);
+}
+
+intrusive_ptr<ref_counted> gpu_executor::record(tracked_queue& on, plan& work,
+                                                cancel_token& stop) const {
+  const execution how{stop};
+  target into(on, gpu_, how);
+  const bool launches = !work.two_hops.empty() || needs_launches(work.local, link::local) ||
+                        needs_launches(work.bus, link::bus);
+  if (launches && !into.wait_for_kernels(work.bus.empty() ? link::local : link::bus)) return {};
+  auto made = intrusive_ptr<recording>::make();
+  into.into = made.get();
+  // A launch over the bus has few blocks, so it can take in the local copies only if they are
+  // short.
+  if (!work.bus.flat.empty() && work.local.flat_bytes() <= tuning.joined_launch_max) {
+    for (const piece& part : work.local.flat) work.bus.flat.push_back(part);
+    work.local.flat.clear();
+  }
+  record_pieces(into, work.local, link::local);
+  record_pieces(into, work.bus, work.bus_link);
+  return made;
+}
+
+void gpu_executor::replay(const ref_counted& recorded, stream_handle on,
+                          const execution& how) const {
+  const context_scope scope(gpu_.ctx);
+  static_cast<const recording&>(recorded).replay(raw_stream(on), how);
+}
+
+bool gpu_executor::runs_promptly(const tracked_queue& on, request& work) const {
+  if (work.writes_pageable || on.backend().pending_callbacks() >= tuning.loop_backlog_max)
+    return false;
   std::size_t bytes = 0;
   std::size_t staged = 0;
   bool plain = true;
   work.for_each_region([&](const region& part) {
     plain = plain && part.layout_number == 0 &&
-            (!on_gpu(part.at.kind) || part.at.ordinal == gpu.ctx.ordinal);
+            (!on_gpu(part.at.kind) || part.at.ordinal == gpu_.ctx.ordinal);
   });
   for (const region& part : work.srcs) {
     bytes += part.span.size();
     if (part.at.kind == memory_kind::pageable) staged += part.span.size() + kernels::word_size;
   }
-  const bool has_kernels = gpu.kernels.loaded() && gpu.ctx.pins_keep_address;
+  const bool has_kernels = gpu_.kernels.loaded() && gpu_.ctx.pins_keep_address;
   // A source that overlaps its destination needs a temporary, and allocating that can wait. Without
   // kernels, the driver's copy from the host to pinned memory blocks.
   for (const region& dst : work.dsts) {
@@ -250,10 +257,10 @@ bool runs_promptly(const tracked_queue& queue, gpu_resources& gpu, request& work
   const std::size_t tables = one_call ? 0 : table_bytes_for(pieces, bytes);
   // Asking for kernels that are still PTX may load them, which waits for the GPU.
   const std::size_t most_calls =
-      gpu.kernels.loaded() || gpu.kernels.off() ? tuning.loop_driver_calls_max : 1;
+      gpu_.kernels.loaded() || gpu_.kernels.off() ? tuning.loop_driver_calls_max : 1;
   return plain && staged <= tuning.loop_bytes_max && (has_kernels || pieces <= most_calls) &&
-         (staged == 0 || gpu.staging.has_room(staged, queue)) &&
-         (tables == 0 || gpu.tables.has_room(tables, queue));
+         (staged == 0 || gpu_.staging.has_room(staged, on)) &&
+         (tables == 0 || gpu_.tables.has_room(tables, on));
 }
 
 }  // namespace devbuf::cuda

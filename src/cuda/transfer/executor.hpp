@@ -1,20 +1,28 @@
 // Carries out a plan on a CUDA stream, by handing each of its lists to the route for that list.
 #pragma once
 
-#include "core/plan/plan.hpp"
 #include "cuda/transfer/target.hpp"
 
 namespace devbuf::cuda {
 
-// Returns whether some of the work may still be queued. It waits for the stream if the plan writes
-// pageable memory, and may wait for room in an arena.
-bool execute_plan(const target& on, const plan& work);
+class gpu_executor final : public plan_executor {
+ public:
+  explicit gpu_executor(gpu_resources& gpu) noexcept : gpu_(gpu) {}
 
-// See device_queue::record.
-intrusive_ptr<recording> record_plan(target& on, plan& work);
+  bool execute(tracked_queue& on, const plan& work, const execution& how) const override;
+  bool runs_promptly(const tracked_queue& on, request& work) const override;
+  intrusive_ptr<ref_counted> record(tracked_queue& on, plan& work,
+                                    cancel_token& stop) const override;
+  void replay(const ref_counted& recorded, stream_handle on, const execution& how) const override;
+  void expect_staging(std::size_t size) const override {
+    gpu_.staging.pin_ahead(size, thread_pool::files);
+  }
+  allocation try_lease_staging(tracked_queue& on, std::size_t size) const override {
+    return arena_client(gpu_.staging, on).try_lease_within_quota(size);
+  }
 
-// Whether the plan of a gather or a scatter is sure to be queued within microseconds, however busy
-// the stream is. If not, an asynchronous call must leave it to a job.
-bool runs_promptly(const tracked_queue& queue, gpu_resources& gpu, request& work);
+ private:
+  gpu_resources& gpu_;
+};
 
 }  // namespace devbuf::cuda

@@ -48,14 +48,14 @@ class tile_cutter {
   bool one_each_;  // every piece is one tile
 };
 
-kernels::tiling tiling_for(const division& shares, std::size_t unit, std::size_t begin,
+kernels::tiling tiling_for(const division& split, std::size_t unit, std::size_t begin,
                            std::size_t end) {
-  const std::size_t per_unit = divide_up(unit, shares.tile_size);
+  const std::size_t per_unit = divide_up(unit, split.tile_size);
   const auto tile_at = [&](std::size_t at) {
-    return at / unit * per_unit + at % unit / shares.tile_size;
+    return at / unit * per_unit + at % unit / split.tile_size;
   };
-  return {unit, shares.tile_size, per_unit, tile_at(begin), tile_at(end - 1) + 1, begin,
-          end,  shares.team_shift};
+  return {unit, split.tile_size, per_unit, tile_at(begin), tile_at(end - 1) + 1, begin,
+          end,  split.team_shift};
 }
 
 std::size_t index_bytes(const strided_layout& layout) noexcept {
@@ -87,13 +87,13 @@ void launch_strided_kernel(const target& on, const strided_piece& part, link ove
                            : part.src.contiguous() ? part.dst.run
                                                    : std::gcd(part.dst.run, part.src.run);
   const std::size_t bytes = part.end - part.begin;
-  const division shares(on, over, bytes, divide_up(bytes, unit));
+  const division split(on, over, bytes, divide_up(bytes, unit));
   table indices(on, index_bytes(part.dst) + index_bytes(part.src));
   address spare = indices.start();
-  kernels::strided_copy<Axes> args{tiling_for(shares, unit, part.begin, part.end), {}, {}};
+  kernels::strided_copy<Axes> args{tiling_for(split, unit, part.begin, part.end), {}, {}};
   describe(args.dst, part.dst, unit, spare);
   describe(args.src, part.src, unit, spare);
-  indices.launch(shares.grid_for(args.tiles.end_tile - args.tiles.first_tile), args, bytes);
+  indices.launch(split.grid_for(args.tiles.end_tile - args.tiles.first_tile), args, bytes);
 }
 
 kernels::pattern describe(const pattern& value) noexcept {
@@ -106,14 +106,14 @@ template <unsigned Axes>
 void launch_strided_fill(const target& on, const strided_layout& dst, const pattern& value,
                          link over) {
   const std::size_t bytes = dst.size();
-  const division shares(on, over, bytes, bytes / dst.run);
+  const division split(on, over, bytes, bytes / dst.run);
   std::size_t low_bits = word_size | dst.base | dst.run;
   for (const axis& each : dst.axes) low_bits |= static_cast<std::size_t>(each.stride);
   kernels::strided_fill<Axes> args{
-      tiling_for(shares, dst.run, 0, bytes), {}, 1U << std::countr_zero(low_bits), describe(value)};
+      tiling_for(split, dst.run, 0, bytes), {}, 1U << std::countr_zero(low_bits), describe(value)};
   address no_indices = 0;
   describe(args.dst, dst, dst.run, no_indices);
-  table(on, 0).launch(shares.grid_for(args.tiles.end_tile), args, bytes);
+  table(on, 0).launch(split.grid_for(args.tiles.end_tile), args, bytes);
 }
 
 void launch_range_fill(const target& on, const strided_layout& dst, const pattern& value,
@@ -145,47 +145,46 @@ bool launch_copies(const target& on, std::span<const piece> pieces, link over) {
     bytes += part.size;
     ++count;
   }
-  const division shares(on, over, bytes, count);
-  const int tile_shift = std::countr_zero(shares.tile_size);
+  const division split(on, over, bytes, count);
+  const int tile_shift = std::countr_zero(split.tile_size);
   std::size_t tiles = count;
-  if (longest > shares.tile_size) {
+  if (longest > split.tile_size) {
     for (const piece& part : pieces) {
       if (suits_kernel(part, over)) tiles += (part.size - 1) >> tile_shift;
     }
   }
   const bool all = count == pieces.size();
-  tile_cutter cutter(pieces, over, shares.tile_size, all && tiles == count);
+  tile_cutter cutter(pieces, over, split.tile_size, all && tiles == count);
 
   if (tiles <= kernels::most_inline_tiles) {
-    kernels::inline_copy args{static_cast<unsigned>(tiles), shares.team_shift, {}};
+    kernels::inline_copy args{static_cast<unsigned>(tiles), split.team_shift, {}};
     cutter.cut(args.tiles, tiles);
-    table(on, 0).launch(shares.grid_for(tiles), args, bytes);
+    table(on, 0).launch(split.grid_for(tiles), args, bytes);
     return all;
   }
   while (tiles != 0) {
     const std::size_t now = std::min(tiles, on.gpu.tables.largest_lease() / sizeof(kernels::tile));
     table listed(on, now * sizeof(kernels::tile));
     const std::size_t covered = cutter.cut(reinterpret_cast<kernels::tile*>(listed.start()), now);
-    listed.launch(
-        shares.grid_for(now),
-        kernels::table_copy{listed.start(), static_cast<unsigned>(now), shares.team_shift},
-        covered);
+    listed.launch(split.grid_for(now),
+                  kernels::table_copy{listed.start(), static_cast<unsigned>(now), split.team_shift},
+                  covered);
     tiles -= now;
   }
   return all;
 }
 
 void launch_strided_copy(const target& on, const strided_piece& part, link over) {
-  std::max(part.dst.axes.size(), part.src.axes.size()) <= kernels::few_axes
-      ? launch_strided_kernel<kernels::few_axes>(on, part, over)
-      : launch_strided_kernel<kernels::most_axes>(on, part, over);
+  if (std::max(part.dst.axes.size(), part.src.axes.size()) <= kernels::few_axes)
+    return launch_strided_kernel<kernels::few_axes>(on, part, over);
+  launch_strided_kernel<kernels::most_axes>(on, part, over);
 }
 
 void launch_fill(const target& on, const strided_layout& dst, const pattern& value, link over) {
   if (dst.contiguous()) return launch_range_fill(on, dst, value, over);
-  dst.axes.size() <= kernels::few_axes
-      ? launch_strided_fill<kernels::few_axes>(on, dst, value, over)
-      : launch_strided_fill<kernels::most_axes>(on, dst, value, over);
+  if (dst.axes.size() <= kernels::few_axes)
+    return launch_strided_fill<kernels::few_axes>(on, dst, value, over);
+  launch_strided_fill<kernels::most_axes>(on, dst, value, over);
 }
 
 std::size_t table_bytes_for(std::size_t pieces, std::size_t bytes) noexcept {

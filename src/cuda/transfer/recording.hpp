@@ -17,7 +17,7 @@ class recording final : public ref_counted {
   }
 
   // For the tables that its kernels read.
-  void keep(intrusive_ptr<ref_counted> memory) { kept_.push_back(std::move(memory)); }
+  void hold(intrusive_ptr<memory_owner> memory) { kept_.push_back(std::move(memory)); }
 
   // The context must be current.
   void replay(CUstream on, const execution& how) const {
@@ -36,7 +36,7 @@ class recording final : public ref_counted {
   };
 
   std::vector<step> steps_;
-  std::vector<intrusive_ptr<ref_counted>> kept_;
+  std::vector<intrusive_ptr<memory_owner>> kept_;
 };
 
 }  // namespace devbuf::cuda

@@ -7,7 +7,7 @@
 #include <bit>
 
 #include "core/base/tuning.hpp"
-#include "core/host_copy/workers.hpp"
+#include "core/base/workers.hpp"
 #include "cuda/transfer/copies.hpp"
 
 namespace devbuf::cuda {
@@ -63,18 +63,18 @@ class pipeline : immovable {
 
   void lease_slots() {
     const std::size_t wanted = std::min({chunks_, tuning.ring_bytes / chunk_, most_slots});
-    on_.gpu.staging.pin_ahead(wanted * chunk_, crew::copying);
+    on_.gpu.staging.pin_ahead(wanted * chunk_, thread_pool::copying);
     arena_client client(on_.gpu.staging, on_.queue);
     do {
       const std::size_t size = end_of(leases_.size()) - leases_.size() * chunk_;
       allocation next = leases_.empty() ? client.lease(size, on_.how.stop) : client.try_lease(size);
-      if (!next.keep) break;
+      if (!next.owner) break;
       slots_[leases_.size()].start = next.start;
-      leases_.push_back(std::move(next.keep));
+      leases_.push_back(std::move(next.owner));
     } while (leases_.size() < wanted);
   }
 
-  void leave_slots_with_stream() { on_.queue.keep(leases_); }
+  void leave_slots_with_stream() { on_.queue.hold(leases_); }
 
   std::size_t end_of(std::size_t chunk) const noexcept {
     return std::min((chunk + 1) * chunk_, bytes_.size());
@@ -166,7 +166,7 @@ class pipeline : immovable {
   const std::size_t chunks_;
   const std::size_t grain_;
   const stores stores_;
-  small_vector<intrusive_ptr<ref_counted>, most_slots> leases_;
+  small_vector<intrusive_ptr<memory_owner>, most_slots> leases_;
   std::array<slot, most_slots> slots_;
 
   // How many chunks have been opened for the CPU to copy, copied by it, and queued on the GPU.

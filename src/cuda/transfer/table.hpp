@@ -15,8 +15,8 @@ class table : immovable {
     memory_ = on.how.captured || on.into
                   ? on.gpu.home.allocate(memory_kind::pinned, size, on.how.stop)
                   : arena_client(on.gpu.tables, on.queue).lease(size, on.how.stop);
-    if (on.how.captured) on.queue.keep(memory_.keep, true);
-    if (on.into) on.into->keep(memory_.keep);
+    if (on.how.captured) on.queue.hold(memory_.owner, true);
+    if (on.into) on.into->hold(memory_.owner);
   }
 
   address start() const noexcept { return memory_.start; }
@@ -31,7 +31,7 @@ class table : immovable {
     }
     on_.gpu.kernels.launch(on_.raw, size, args);
     on_.how.count(taken, bytes);
-    if (memory_.keep && !on_.how.captured) on_.keep(std::move(memory_.keep));
+    if (memory_.owner && !on_.how.captured) on_.hold(std::move(memory_.owner));
   }
 
  private:

@@ -11,7 +11,7 @@ inline CUstream raw_stream(stream_handle handle) noexcept {
   return reinterpret_cast<CUstream>(handle);
 }
 
-using hold_list = small_vector<intrusive_ptr<ref_counted>, 4>;
+using hold_list = small_vector<intrusive_ptr<memory_owner>, 4>;
 
 // What every route needs in order to make driver calls. It lives on the stack of the thread that
 // executes a plan, and keeps the GPU's context current meanwhile.
@@ -26,12 +26,13 @@ class target : immovable {
 
   // For work on a stream that `home` will later wait for. What that work needs is put in `kept`,
   // since `home` can hold it only from then on.
-  target(const target& home, CUstream lane, hold_list& kept)
-      : queue(home.queue), raw(lane), gpu(home.gpu), how(home.how), scope_(gpu.ctx), kept_(&kept) {}
+  target(const target& home, CUstream side, hold_list& kept)
+      : queue(home.queue), raw(side), gpu(home.gpu), how(home.how), scope_(gpu.ctx), kept_(&kept) {}
 
   // Keeps the object until the work that is now on `raw` is over.
-  void keep(intrusive_ptr<ref_counted> object) const {
-    kept_ ? kept_->push_back(std::move(object)) : queue.keep(std::move(object));
+  void hold(intrusive_ptr<memory_owner> object) const {
+    if (kept_) return kept_->push_back(std::move(object));
+    queue.hold(std::move(object));
   }
 
   // Whether a kernel could reach both sides of such a copy. Some GPUs, as under WSL2, see
@@ -44,14 +45,14 @@ class target : immovable {
   // These two say whether a kernel can be launched. The first is for work that the driver's own
   // calls would do far worse, and waits if the PTX has yet to be compiled.
   bool wait_for_kernels(link over) const {
-    return kernels_reach(over) && gpu.kernels.load(how.stop);
+    return kernels_reach(over) && (gpu.kernels.load(how.stop) || note_no_kernels());
   }
 
   // This is for work that a kernel only speeds up, and waits only if the work will be replayed.
   bool try_for_kernels(link over) const {
     if (how.captured || into) [[unlikely]]
       return wait_for_kernels(over);
-    return kernels_reach(over) && gpu.kernels.try_load();
+    return kernels_reach(over) && (gpu.kernels.try_load() || note_no_kernels());
   }
 
   // It is recorded on `queue`.
@@ -64,6 +65,12 @@ class target : immovable {
   recording* into = nullptr;  // if set, launches and plain copies go there instead of on `raw`
 
  private:
+  // Tells a profile why a slower route is taken, and returns false.
+  bool note_no_kernels() const noexcept {
+    if (how.seen && gpu.kernels.off()) observation::add_reason(reason::no_kernels);
+    return false;
+  }
+
   context_scope scope_;
   hold_list* kept_ = nullptr;
 };

@@ -126,9 +126,9 @@ class staged_rounds final : public chunk_mover {
   address scratch_;
 };
 
-// For pinned memory: the rounds take turns in the slots, and each slot's work is on its own lane.
-// Beside a model a kernel may wait a millisecond for an SM, and the other lanes keep the bus busy
-// meanwhile. It lives on the calling thread's stack.
+// For pinned memory: the rounds take turns in the slots, and each slot's work is on its own side
+// stream. Beside a model a kernel may wait a millisecond for an SM, and the other side streams keep
+// the bus busy meanwhile. It lives on the calling thread's stack.
 class pinned_rounds : immovable {
  public:
   pinned_rounds(const target& on, const scratch_pool::loan& slots) noexcept
@@ -136,19 +136,20 @@ class pinned_rounds : immovable {
 
   void run(const schedule& work) {
     try {
-      for (std::size_t slot = 0; slot < slots_.size(); ++slot) order(slots_[slot].lane(), on_.raw);
+      for (std::size_t slot = 0; slot < slots_.size(); ++slot) order(slots_[slot].side(), on_.raw);
       for (std::size_t i = 0; i < work.rounds.size(); ++i) {
         const std::size_t slot = i % slots_.size();
-        lane& away = lanes_[slot];
-        away.busy = slots_[slot].lane();
+        side_work& away = sides_[slot];
+        away.busy = slots_[slot].side();
         work.queue_round(target(on_, away.busy, away.kept), work.rounds[i], slots_[slot].start());
         // Tables come free only once the stream holds them, and a long call could use them all up.
         if (away.kept.size() >= most_tables_kept) join(away);
       }
-      for (lane& each : lanes_) join(each);
+      for (side_work& each : sides_) join(each);
     } catch (...) {
-      // The stream will hold the operands, but it may not be behind the lanes. So wait for them.
-      for (const lane& each : lanes_) {
+      // The stream will hold the operands, but it may not be behind the side streams. So wait for
+      // them.
+      for (const side_work& each : sides_) {
         if (each.busy) driver.synchronize_stream.attempt(each.busy);
       }
       throw;
@@ -158,16 +159,16 @@ class pinned_rounds : immovable {
  private:
   static constexpr std::size_t most_tables_kept = 4;
 
-  struct lane {
+  struct side_work {
     CUstream busy = nullptr;  // null once the caller's stream is behind it
     hold_list kept;
   };
 
-  // Puts the caller's stream behind a lane.
-  void join(lane& away) const {
+  // Puts the caller's stream behind a side stream.
+  void join(side_work& away) const {
     if (!away.busy) return;
     order(on_.raw, away.busy);
-    if (!away.kept.empty()) on_.queue.keep(away.kept);
+    if (!away.kept.empty()) on_.queue.hold(away.kept);
     away = {};
   }
 
@@ -179,14 +180,14 @@ class pinned_rounds : immovable {
 
   const target& on_;
   const scratch_pool::loan& slots_;
-  std::array<lane, scratch_pool::share> lanes_;
+  std::array<side_work, scratch_pool::quota> sides_;
 };
 
 void run_rounds(const target& on, const schedule& work, const scratch_pool::loan& slots,
                 bool pageable) {
   if (pageable) return stage(on, work.packed(), staged_rounds(on, work, slots[0].start()));
   if (work.rounds.size() == 1) return work.queue_round(on, work.rounds[0], slots[0].start());
-  // So that waiting for the lanes, should that be needed, spoils no other thread's capture.
+  // So that waiting for the side streams, should that be needed, spoils no other thread's capture.
   const relaxed_capture_scope scope(on.gpu.ctx);
   pinned_rounds(on, slots).run(work);
 }
@@ -204,15 +205,15 @@ bool try_two_hops(const target& on, std::span<const two_hop_piece* const> pieces
   if (slots.size() == 0) return false;
   hold_list held;
   for (std::size_t i = 0; i < slots.size(); ++i)
-    held.push_back(intrusive_ptr<ref_counted>::retain(&slots[i]));
+    held.push_back(intrusive_ptr<memory_owner>::retain(&slots[i]));
   try {
     run_rounds(on, work, slots, pageable);
   } catch (...) {
-    on.queue.keep(held);
+    on.queue.hold(held);
     throw;
   }
   // A staged download has waited for its work.
-  if (work.up || !pageable) on.queue.keep(held);
+  if (work.up || !pageable) on.queue.hold(held);
   return true;
 }
 

@@ -88,6 +88,14 @@ std::uintptr_t to_address(PyObject* object, const char* what) {
   return to_size(object, what);
 }
 
+selection read_slice(PyObject* slice, Py_ssize_t length) {
+  selection chosen;
+  Py_ssize_t stop = 0;
+  check(park_on_exit([&] { return PySlice_Unpack(slice, &chosen.start, &stop, &chosen.step); }));
+  chosen.count = PySlice_AdjustIndices(length, &chosen.start, &stop, chosen.step);
+  return chosen;
+}
+
 void check_pickle_version(PyObject* version, int known) {
   if (const auto found = to_ssize(version, "the pickle's version"); found != known) {
     fail(failure::value, "the pickle has format version ", found, ", and this devbuf reads ", known,

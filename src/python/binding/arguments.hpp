@@ -52,6 +52,14 @@ std::ptrdiff_t to_ssize(PyObject* object, const char* what, failure too_large = 
 std::size_t to_size(PyObject* object, const char* what);
 std::uintptr_t to_address(PyObject* object, const char* what);
 
+// What a slice selects from `length` items.
+struct selection {
+  Py_ssize_t start = 0;
+  Py_ssize_t step = 1;
+  Py_ssize_t count = 1;
+};
+selection read_slice(PyObject* slice, Py_ssize_t length);
+
 void check_pickle_version(PyObject* version, int known);
 
 // A tuple or list of at most 64 integers.

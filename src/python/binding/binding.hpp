@@ -98,7 +98,11 @@ void deallocate(PyObject* object) noexcept {
   if constexpr (requires { self.when_to_unpin(); }) when = self.when_to_unpin();
   std::destroy_at(&self);
   note_entering_python();
-  collected ? PyObject_GC_Del(object) : PyObject_Free(object);
+  if (collected) {
+    PyObject_GC_Del(object);
+  } else {
+    PyObject_Free(object);
+  }
   decref(reinterpret_cast<PyObject*>(type));
   run_deferred(when);
 }
@@ -194,6 +198,15 @@ PyObject* slot_call(PyObject* self, Objects... others) noexcept {
                       [&] { return Function(receiver_for<Function>::from(self), others...); });
 }
 
+// The slot of len(), for a Function that takes the object.
+template <auto Function>
+Py_ssize_t slot_length(PyObject* self) noexcept {
+  const auto length = [&] {
+    return static_cast<Py_ssize_t>(Function(receiver_for<Function>::from(self)));
+  };
+  return method_entry(self, "len", length, Py_ssize_t{-1});
+}
+
 // Defines a method that takes any number of positional arguments, which Function gets as a tuple.
 template <literal Text, auto Function, literal Doc>
 PyMethodDef def_variadic() noexcept {
@@ -244,5 +257,20 @@ void add_type(PyObject* module, const char* name, constructor make,
   }
   add_type(module, {T::type_id, name, make, sizeof(T), deallocate<T>, traverse}, slots);
 }
+
+// Each of these adds its classes and functions to the module, from python/types or python/ops.
+void add_array_type(PyObject* module);
+void add_batch_type(PyObject* module);
+void add_batches(PyObject* module);
+void add_buffer_type(PyObject* module);
+void add_completion_queue_type(PyObject* module);
+void add_cursor_type(PyObject* module);
+void add_devices(PyObject* module);
+void add_event_type(PyObject* module);
+void add_operations(PyObject* module);
+void add_recorder_type(PyObject* module);
+void add_sharing(PyObject* module);
+void add_ssize_array_type(PyObject* module);
+void add_stream_type(PyObject* module);
 
 }  // namespace devbuf::python

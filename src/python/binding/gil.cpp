@@ -5,7 +5,7 @@
 #include <unistd.h>
 
 #include "core/base/tuning.hpp"
-#include "core/stream/busy_streams.hpp"
+#include "core/stream/reaper.hpp"
 
 namespace devbuf::python {
 namespace {
@@ -49,7 +49,11 @@ void run_deferred_now(unpinning when) noexcept {
     // The first run only finds exported memory to be idle, and the second frees it.
     deferred::driver.run();
     deferred::driver.run();
-    may_block ? deferred::blocking.run() : reaper::start_blocking_releases();
+    if (may_block) {
+      deferred::blocking.run();
+    } else {
+      reaper::start_blocking_releases();
+    }
     if (deferred::driver.pending() || deferred::blocking.pending()) reaper::wake();
   });
   if (python_releases_pending()) run_python_releases();

@@ -9,7 +9,8 @@ namespace {
 constinit thread_local int releasing = 0;
 
 void run_common_list(bool nested) noexcept {
-  nested ? deferred::python.run_new() : deferred::python.run_all();
+  if (nested) return deferred::python.run_new();
+  deferred::python.run_all();
 }
 
 void run_both_lists(bool nested) noexcept {
@@ -34,7 +35,11 @@ void run_python_releases() noexcept {
   const bool raising = PyErr_Occurred() != nullptr;
   saved_exception current = raising ? saved_exception::fetch() : saved_exception();
   const bool nested = releasing++ != 0;
-  free_threaded ? run_both_lists(nested) : run_common_list(nested);
+  if (free_threaded) {
+    run_both_lists(nested);
+  } else {
+    run_common_list(nested);
+  }
   --releasing;
   if (raising) current.restore();
 }

@@ -36,7 +36,8 @@ class release_scope : immovable {
 
 // Any thread may call, with or without the GIL.
 inline void defer_python_release(deferred_release& item) noexcept {
-  free_threaded&& this_thread.collecting ? this_thread.list.add(item) : deferred::python.add(item);
+  if (free_threaded && this_thread.collecting) return this_thread.list.add(item);
+  deferred::python.add(item);
 }
 
 [[gnu::always_inline]] inline bool python_releases_pending() noexcept {

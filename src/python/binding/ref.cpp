@@ -54,6 +54,11 @@ ref dict_item(PyObject* dict, PyObject* key) noexcept {
   return ref::borrow(PyDict_GetItem(dict, key));
 }
 
+ref loaded_class(const char* module_name, const char* class_name) {
+  const ref module = loaded_module(module_name);
+  return module ? optional_attribute(module.get(), class_name) : ref();
+}
+
 ref loaded_module(const char* name) noexcept {
   PyObject* const modules = PySys_GetObject("modules");
   const object_guard guard(modules);

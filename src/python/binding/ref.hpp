@@ -141,8 +141,9 @@ ref list_item(PyObject* list, Py_ssize_t index) noexcept;
 // Null if there is none.
 ref dict_item(PyObject* dict, PyObject* key) noexcept;
 
-// The module if it has been imported already, and otherwise null.
+// The module, or its class, if it has been imported already, and otherwise null.
 ref loaded_module(const char* name) noexcept;
+ref loaded_class(const char* module_name, const char* class_name);
 
 bool is_true(PyObject* object);
 // The result lives as long as the str.

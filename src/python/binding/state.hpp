@@ -53,10 +53,12 @@ enum class cls : std::uint8_t {
   count
 };
 
-// One for each import of the module. Only the last two members change after that.
+// One for each import of the module. Only the last three members change after that.
 struct state {
   std::array<ref, static_cast<std::size_t>(cls::count)> classes;
   std::array<ref, static_cast<std::size_t>(word::count)> words;
+  ref torch_streams;  // a dict of PyTorch's objects for the streams given to record_stream(), by
+                      // handle
   import_caches* imports = nullptr;  // use caches_of()
   // devbuf._completions.wait_for, imported at the first await, under the guard of the Stream class.
   ref wait_for;

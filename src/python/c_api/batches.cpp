@@ -20,7 +20,7 @@ void add_fills(prepared_batch& batch, piece_reader& reader, const piece_array& d
       read_pattern(&required(host_pointer(given.start), "its pattern"),
                    not_negative(given.nbytes, "its pattern's width"), value);
       fit_pattern(*dst.array, value);
-      batch.add_fill(*dst.array, dst.keep.get(), value);
+      batch.add_fill(*dst.array, dst.owner.get(), value);
     } catch (error& problem) {
       problem.prefix_piece(dsts.name(), i);
       throw;
@@ -38,14 +38,12 @@ devbuf_status batch_create(const devbuf_piece* dsts, const devbuf_piece* srcs, s
     piece_reader reader;
     const piece_array dst_pieces(dsts, count, "dsts");
     const piece_array src_pieces(srcs, count, "srcs");
-    cast != 0 ? add_cast_batch(copies, reader, dst_pieces, src_pieces)
-              : add_batch(copies, reader, dst_pieces, src_pieces);
+    add_batch(copies, reader, dst_pieces, src_pieces, cast != 0);
     auto batch = intrusive_ptr<prepared_batch>::make(std::move(copies));
     const piece_array filled_pieces(filled, fills, "filled");
     add_fills(*batch, reader, filled_pieces, {patterns, fills, "patterns"});
     batch->prepare(never_cancel);
-    devbuf_batch made{std::move(batch), intrusive_ptr<stream>::retain(reader.told()),
-                      std::move(reader.written())};
+    devbuf_batch made{std::move(batch), std::move(reader.tensors())};
     *result = std::make_unique<devbuf_batch>(std::move(made)).release();
   });
 }
@@ -53,9 +51,10 @@ devbuf_status batch_create(const devbuf_piece* dsts, const devbuf_piece* srcs, s
 devbuf_status batch_run(const devbuf_batch* batch, const devbuf_stream* on,
                         devbuf_error* out) noexcept {
   return operation_entry("batch_run", out, [&] {
-    required(batch, "batch").written.raise_versions();
-    batch->prepared->run(choice_of(on), {}, never_cancel);
-    protect_tensors(batch->told.get(), on);
+    const stream_choice& choice = choice_of(on);
+    required(batch, "batch").tensors.run(choice, [&] {
+      batch->prepared->run(choice, {}, never_cancel);
+    });
   });
 }
 

@@ -23,10 +23,10 @@ class completion::callback_thread : devbuf::immovable {
     started_ = true;
   }
 
-  void post(completion& news) noexcept {
-    news.retain();
+  void post(completion& notification) noexcept {
+    notification.retain();
     const std::scoped_lock guard(mutex_);
-    ready_.push_back(news);
+    ready_.push_back(notification);
     changed_.notify_all();
   }
 
@@ -40,10 +40,10 @@ class completion::callback_thread : devbuf::immovable {
     std::unique_lock guard(mutex_);
     while (true) {
       changed_.wait(guard, [&] { return !ready_.empty() && !process_exiting; });
-      auto news = intrusive_ptr<completion>::adopt(ready_.pop_front());
+      auto notification = intrusive_ptr<completion>::adopt(ready_.pop_front());
       delivering_ = true;
       guard.unlock();
-      std::exchange(news, {})->deliver();
+      std::exchange(notification, {})->deliver();
       guard.lock();
       delivering_ = false;
       changed_.notify_all();
@@ -93,8 +93,8 @@ void completion::deliver() noexcept {
   });
   // The callback may take the GIL.
   park_on_exit([&] {
-    status == DEVBUF_OK ? callback_(context_, static_cast<std::ptrdiff_t>(moved_), nullptr)
-                        : callback_(context_, 0, &details);
+    const bool ok = status == DEVBUF_OK;
+    callback_(context_, ok ? static_cast<std::ptrdiff_t>(moved_) : 0, ok ? nullptr : &details);
     return 0;
   });
 }

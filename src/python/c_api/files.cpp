@@ -1,6 +1,5 @@
 // The C interface's files.
-#include "core/ops/files.hpp"
-
+#include "core/ops/held_memory.hpp"
 #include "python/c_api/handles.hpp"
 #include "python/c_api/status.hpp"
 #include "python/c_api/table.hpp"

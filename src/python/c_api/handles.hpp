@@ -5,36 +5,14 @@
 
 #include <memory>
 
+#include "core/ops/held_memory.hpp"
 #include "core/ops/prepared_batch.hpp"
-#include "core/stream/held_memory.hpp"
-#include "python/protocols/held_export.hpp"
-
-namespace devbuf::python::c_api {
-
-// The tensors among a call's destinations.
-class written_tensors {
- public:
-  // describe() accepts a tensor whose version takes the GIL only if it has hold=False.
-  void add(held_export& tensor) {
-    if (tensor.layout.version_index != 0)
-      tensors_.push_back(intrusive_ptr<held_export>::retain(&tensor));
-  }
-
-  void raise_versions() const {
-    for (const intrusive_ptr<held_export>& each : tensors_) each->raise_version();
-  }
-
- private:
-  small_vector<intrusive_ptr<held_export>, 2> tensors_;
-};
-
-}  // namespace devbuf::python::c_api
+#include "python/torch/c_tensors.hpp"
 
 struct devbuf_memory : devbuf::held_memory {
-  devbuf::python::held_export* tensor = nullptr;  // as in a memory_object
-  // The stream whose lasting streams PyTorch's allocator was told of. It would take others after
-  // being dropped and looked up again.
-  devbuf::intrusive_ptr<devbuf::stream> told;
+  // The stream given to describe(), if PyTorch's allocator was told of its side streams. It is held
+  // since it would take other side streams after being dropped and looked up again.
+  devbuf::intrusive_ptr<devbuf::stream> described_on;
 };
 
 struct devbuf_stream : devbuf::bound_stream {
@@ -44,8 +22,7 @@ struct devbuf_stream : devbuf::bound_stream {
 
 struct devbuf_batch {
   devbuf::intrusive_ptr<devbuf::prepared_batch> prepared;
-  devbuf::intrusive_ptr<devbuf::stream> told;  // as in a devbuf_memory
-  devbuf::python::c_api::written_tensors written;
+  devbuf::python::c_tensors tensors;
 };
 
 namespace devbuf::python::c_api {

@@ -1,8 +1,8 @@
 // The C interface's memory: allocated, wrapped or viewed.
+#include "core/memory/exportable.hpp"
 #include "core/memory/suspendable.hpp"
 #include "core/ops/locate.hpp"
 #include "core/stream/busy_streams.hpp"
-#include "core/stream/exportable.hpp"
 #include "python/binding/gil.hpp"
 #include "python/c_api/pieces.hpp"
 #include "python/c_api/table.hpp"
@@ -22,7 +22,7 @@ static_assert(DEVBUF_HOST == int{std::uint8_t(memory_kind::pageable)} &&
 // gone.
 class lent_memory final : public exportable, private deferred_release {
  public:
-  lent_memory(deleter_call&& deleter, device& home, intrusive_ptr<ref_counted> pin) noexcept
+  lent_memory(deleter_call&& deleter, device& home, intrusive_ptr<memory_owner> pin) noexcept
       : exportable(home), deleter_(std::move(deleter)), pin_(std::move(pin)) {}
 
  private:
@@ -35,7 +35,7 @@ class lent_memory final : public exportable, private deferred_release {
   }
 
   deleter_call deleter_;
-  intrusive_ptr<ref_counted> pin_;
+  intrusive_ptr<memory_owner> pin_;
 };
 
 devbuf_status allocate(std::ptrdiff_t nbytes, std::int32_t where, std::int32_t kind,
@@ -73,7 +73,7 @@ std::unique_ptr<devbuf_memory> located(const devbuf_piece* piece, const char* na
   auto made =
       raw ? std::make_unique<devbuf_memory>() : std::make_unique<devbuf_memory>(*piece->memory);
   made->array = array;
-  if (raw) made->keep = locate(made->array);
+  if (raw) made->owner = locate(made->array);
   return made;
 }
 
@@ -104,7 +104,7 @@ devbuf_status inspect(const devbuf_memory* memory, devbuf_info* result,
   return c_entry("inspect", out, [&] {
     const view& array = required(memory, "memory").array;
     sized(result, "out");
-    if (memory->movable) check_unmoved(memory->keep.get());
+    if (memory->resizable) check_unmoved(memory->owner.get());
     suspendable::check_resident(array.span());
     devbuf_info found{.size = sizeof found,
                       .device = array.ordinal,
@@ -120,7 +120,7 @@ devbuf_status inspect(const devbuf_memory* memory, devbuf_info* result,
                       .shape = array.shape.data(),
                       .strides = array.strides.data()};
     dtype_name(array.type).copy(found.dtype, sizeof found.dtype - 1);
-    if (memory->keep) prepare_export(array, *memory->keep);
+    if (memory->owner) prepare_export(array, *memory->owner);
     *result = found;
   });
 }
@@ -136,10 +136,11 @@ devbuf_status release_after(devbuf_memory* memory, const devbuf_stream* on,
     const view& array = required(memory, "memory").array;
     if (on_gpu(array.kind)) check_stream_reaches(choice_of(on), array.ordinal);
     if (on || array.ordinal != cpu_ordinal || back_ends.gpus_if_in_use()) {
-      memory->keep_until(choice_of(on), never_cancel);
+      memory->hold_until(choice_of(on), never_cancel);
     }
     // This puts the streams that describe() named behind the caller's own kernels.
-    if (memory->told && on) on->choice.resolve(array.ordinal)->lasting_streams(true, false);
+    if (memory->described_on && on)
+      on->choice.resolve(array.ordinal)->streams_to_record(true, false);
     release(memory);
   });
 }
@@ -155,7 +156,7 @@ std::unique_ptr<devbuf_memory> wrap_memory(const devbuf_piece* bytes, deleter_ca
   if (deleter) {
     device& home = device_at(made->array.ordinal);
     home.default_stream();  // opens the GPU now, since the release will ask it and must be quick
-    made->keep = intrusive_ptr<lent_memory>::make(std::move(deleter), home, made->keep);
+    made->owner = intrusive_ptr<lent_memory>::make(std::move(deleter), home, made->owner);
   }
   return made;
 }

@@ -27,10 +27,11 @@ Result object_entry(const devbuf_api* api, const char* operation, Result on_erro
 // The operations run without the GIL, so PyTorch's allocator is told now, ahead of the work.
 void protect(state& module, devbuf_memory& memory, const stream_choice& choice) {
   tensor_uses uses;
-  uses.add(*memory.tensor, memory.array.ordinal, {&choice}, false);
+  uses.add(*tensor_of(memory), memory.array.ordinal, {&choice}, false);
   if (uses.empty()) return;
-  memory.told = without_gil([&](cancel_token&) { return choice.resolve(memory.array.ordinal); });
-  uses.tell_allocator(module, *memory.told, true, true);
+  memory.described_on =
+      without_gil([&](cancel_token&) { return choice.resolve(memory.array.ordinal); });
+  uses.tell_allocator(module, *memory.described_on, true, true);
 }
 
 devbuf_memory* describe(const devbuf_api* api, PyObject* object, const devbuf_stream* on,
@@ -52,16 +53,13 @@ devbuf_memory* describe(const devbuf_api* api, PyObject* object, const devbuf_st
              "DEVBUF_ALLOW_FILES");
       }
       if (ordered) got.producer = ours->ask_producer(got.user);
-      ours->holder();
+      ours->checked_owner();
       static_cast<held_memory&>(*made) = *ours;
-      made->tensor = ours->tensor;
     } else {
       import_foreign(module, object, got);
-      made->movable = got.keep->is_watched_tensor();
-      if (made->movable) made->tensor = got.keep.get();
-      made->keep = std::move(got.keep);
+      take_export(*made, std::move(got.owner));
     }
-    if (const held_export* const tensor = made->unheld ? nullptr : made->tensor;
+    if (const held_export* const tensor = made->unheld ? nullptr : tensor_of(*made);
         tensor && (!tensor->watch.start || tensor->layout.lacks_version_field())) {
       refuse_unknown_layout();
     }
@@ -71,12 +69,13 @@ devbuf_memory* describe(const devbuf_api* api, PyObject* object, const devbuf_st
         array.kind == memory_kind::unknown_gpu || (flags & DEVBUF_FIND_PINNED) != 0;
     if (waits || unknown) {
       without_gil([&](cancel_token& stop) {
-        if (unknown) made->keep = join(locate(array), made->keep);
+        if (unknown) made->owner = join(locate(array), made->owner);
         if (waits) order_use(array, got.producer, tracked, choice, stop);
       });
     }
     if (on_gpu(array.kind)) check_stream_reaches(choice, array.ordinal);
-    if (on && made->tensor && !made->unheld && on_gpu(array.kind)) protect(module, *made, choice);
+    if (on && made->resizable && !made->unheld && on_gpu(array.kind))
+      protect(module, *made, choice);
     return made.release();
   });
 }
@@ -105,11 +104,7 @@ int stream_from_object(const devbuf_api* api, PyObject* object, devbuf_stream** 
 PyObject* buffer_for(state& module, const devbuf_memory& memory) {
   check_contiguous(memory.array, "memory");
   auto made = buffer_over(module, memory.array, 0, memory.array.nbytes);
-  made->keep = memory.keep;
-  made->movable = memory.movable;
-  made->unheld = memory.unheld;
-  made->tensor = memory.tensor;
-  made->has_deleter = memory.has_deleter;
+  static_cast<ownership&>(*made) = memory;
   return made.release();
 }
 

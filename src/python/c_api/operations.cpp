@@ -1,9 +1,7 @@
 // The C interface's fills and copies.
 #include "core/ops/operations.hpp"
 
-#include "core/memory/suspendable.hpp"
 #include "core/ops/batches.hpp"
-#include "core/ops/locate.hpp"
 #include "python/c_api/completion.hpp"
 #include "python/c_api/pieces.hpp"
 #include "python/c_api/table.hpp"
@@ -14,9 +12,7 @@ namespace {
 using form = request::form;
 
 void run(request& work, piece_reader& reader, const devbuf_stream* on) {
-  reader.raise_versions();
-  perform(work, choice_of(on), never_cancel);
-  protect_tensors(reader.told(), on);
+  reader.run(choice_of(on), [&] { perform(work, choice_of(on), never_cancel); });
 }
 
 devbuf_status fill(const devbuf_piece* dst, const void* value, std::ptrdiff_t width,
@@ -28,9 +24,7 @@ devbuf_status fill(const devbuf_piece* dst, const void* value, std::ptrdiff_t wi
     read_pattern(&required(static_cast<const std::byte*>(value), "pattern"),
                  not_negative(width, "width"), bytes);
     fit_pattern(*target.array, bytes);
-    reader.raise_versions();
-    perform_fill(target, bytes, choice_of(on), never_cancel);
-    protect_tensors(reader.told(), on);
+    reader.run(choice_of(on), [&] { perform_fill(target, bytes, choice_of(on), never_cancel); });
   });
 }
 
@@ -41,9 +35,7 @@ devbuf_status copy(const devbuf_piece* dst, const devbuf_piece* src, const devbu
     operand target = reader.hold(role::destination, dst, "dst");
     operand source = reader.hold(role::source, src, "src");
     check_pair(*target.array, *source.array);
-    reader.raise_versions();
-    perform_copy(target, source, choice_of(on), never_cancel);
-    protect_tensors(reader.told(), on);
+    reader.run(choice_of(on), [&] { perform_copy(target, source, choice_of(on), never_cancel); });
   });
 }
 
@@ -91,36 +83,31 @@ devbuf_status start_series(const devbuf_piece* contiguous, std::ptrdiff_t* posit
     check_contiguous(given.whole, Shape == form::gather ? "destination" : "source");
     const std::size_t start = check_position(required(position, "position"), given.whole.nbytes);
     const std::size_t taken = given.take_from(start, work);
-    const resident_scope resident(work);
-    const auto news = intrusive_ptr<completion>::make(name, callback, context, taken);
-    const intrusive_ptr<stream> target = choice.resolve(locate(work, choice));
-    if (taken != 0) reader.raise_versions();
-    const stream::receipt issued =
-        taken == 0 ? target->notify_when_done(news) : target->submit_async(work, news);
-    if (!issued.queued) protect_tensors(reader.told(), on);
+    const auto notification = intrusive_ptr<completion>::make(name, callback, context, taken);
+    started_transfer started;
+    const auto begin = [&] {
+      started = start_transfer(work, taken, choice, nullptr, notification);
+    };
+    if (taken != 0) {
+      reader.run(choice, begin);
+    } else {
+      begin();
+      started.receipt = started.on->notify_when_done(notification);  // to keep the stream's order
+    }
     *position += static_cast<std::ptrdiff_t>(taken);
-    news->arm(target, issued);
+    notification->arm(started.on, started.receipt);
   });
 }
 
-devbuf_status copy_batch(const devbuf_piece* dsts, const devbuf_piece* srcs, std::ptrdiff_t count,
+template <bool Casting>
+devbuf_status copy_pairs(const devbuf_piece* dsts, const devbuf_piece* srcs, std::ptrdiff_t count,
                          const devbuf_stream* on, devbuf_error* out) noexcept {
-  return operation_entry("copy_batch", out, [&] {
-    request work("copy_batch", form::pairs);
+  constexpr const char* name = Casting ? "copy_cast" : "copy_batch";
+  return operation_entry(name, out, [&] {
+    request work(name, form::pairs);
     piece_reader reader;
     const piece_array dst_pieces(dsts, count, "dsts");
-    add_batch(work, reader, dst_pieces, {srcs, count, "srcs"});
-    run(work, reader, on);
-  });
-}
-
-devbuf_status copy_cast(const devbuf_piece* dsts, const devbuf_piece* srcs, std::ptrdiff_t count,
-                        const devbuf_stream* on, devbuf_error* out) noexcept {
-  return operation_entry("copy_cast", out, [&] {
-    request work("copy_cast", form::pairs);
-    piece_reader reader;
-    const piece_array dst_pieces(dsts, count, "dsts");
-    add_cast_batch(work, reader, dst_pieces, {srcs, count, "srcs"});
+    add_batch(work, reader, dst_pieces, {srcs, count, "srcs"}, Casting);
     run(work, reader, on);
   });
 }
@@ -151,11 +138,11 @@ void add_operations(devbuf_api& api) noexcept {
   api.copy = copy;
   api.gather = move_series<form::gather>;
   api.scatter = scatter;
-  api.copy_batch = copy_batch;
+  api.copy_batch = copy_pairs<false>;
   api.copy_blocks = copy_blocks;
   api.start_write = start_series<form::gather>;
   api.start_read = start_series<form::scatter>;
-  api.copy_cast = copy_cast;
+  api.copy_cast = copy_pairs<true>;
   api.gather_cast = move_series<form::gather, true>;
 }
 

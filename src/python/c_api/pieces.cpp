@@ -11,13 +11,14 @@ piece_array::piece_array(const devbuf_piece* first, std::ptrdiff_t count, const 
   }
 }
 
-void piece_reader::note_movable(role side, const devbuf_memory& memory) {
-  check_unmoved(memory.keep.get());
-  if (memory.told) told_ = memory.told.get();
-  if (side == role::destination) written().add(*memory.tensor);
+void piece_reader::add_tensor(role side, const devbuf_memory& memory) {
+  check_unmoved(memory.owner.get());
+  tensors().add(side, *tensor_of(memory), memory.described_on);
 }
 
-const view& piece_reader::read_bytes(const devbuf_piece& piece, view& array) {
+const view& piece_reader::read_bytes(const devbuf_piece& piece, role side) {
+  std::optional<view>& described = described_[static_cast<std::size_t>(side)];
+  view& array = described ? *described : described.emplace();
   const std::size_t size = not_negative(piece.nbytes, "nbytes");
   if (piece.form == DEVBUF_PART) {
     const view& whole = required(piece.memory, "the piece's memory").array;
@@ -48,7 +49,7 @@ const view& piece_reader::read_bytes(const devbuf_piece& piece, view& array) {
 const view& piece_reader::add(request& work, role side, const devbuf_piece* given,
                               const char* name) {
   const view& array = read(side, given, name);
-  work.add(side, array, keep_of(*given));
+  work.add(side, array, owner_of(*given));
   return array;
 }
 

@@ -1,7 +1,8 @@
 // Reads the C interface's operands.
 #pragma once
 
-#include "core/base/lazy.hpp"
+#include <optional>
+
 #include "core/plan/checks.hpp"
 #include "python/c_api/handles.hpp"
 #include "python/c_api/status.hpp"
@@ -9,13 +10,6 @@
 namespace devbuf::python::c_api {
 
 class piece_reader;
-
-// Call this once work on tensors is queued. It puts the streams that describe() named to PyTorch's
-// allocator behind that work. `told` is the stream that was given to describe(), or null.
-[[gnu::always_inline]] inline void protect_tensors(const stream* told, const devbuf_stream* on) {
-  if (told && on) [[unlikely]]
-    on->choice.resolve(told->home.ordinal)->lasting_streams(true, false);
-}
 
 // The caller's array of pieces. It is stepped through by the size that the first piece gives,
 // because a later header's pieces may be longer than ours.
@@ -48,18 +42,18 @@ class piece_reader {
   [[gnu::always_inline]] const view& read(role side, const devbuf_piece* given, const char* name) {
     const devbuf_piece& piece = sized(given, name);
     if ((piece.form == DEVBUF_WHOLE || piece.form == DEVBUF_PART) && piece.memory &&
-        piece.memory->movable) [[unlikely]]
-      note_movable(side, *piece.memory);
+        piece.memory->resizable) [[unlikely]]
+      add_tensor(side, *piece.memory);
     const view& array = piece.form == DEVBUF_WHOLE
                             ? required(piece.memory, "the piece's memory").array
-                            : read_bytes(piece, described_[static_cast<std::size_t>(side)].get());
+                            : read_bytes(piece, side);
     if (side == role::destination) check_destination(array);
     return array;
   }
 
   [[gnu::always_inline]] operand hold(role side, const devbuf_piece* given, const char* name) {
     const view& array = read(side, given, name);
-    return {&array, intrusive_ptr<ref_counted>::retain(keep_of(*given))};
+    return {&array, intrusive_ptr<memory_owner>::retain(owner_of(*given))};
   }
 
   const view& add(request& work, role side, const devbuf_piece* given, const char* name);
@@ -69,31 +63,29 @@ class piece_reader {
 
   void check_unchanged(const request& /*work*/) const noexcept {}
 
-  // The stream whose lasting streams were named for one of the pieces, or null.
-  stream* told() const noexcept { return told_; }
+  c_tensors& tensors() noexcept { return tensors_ ? *tensors_ : tensors_.emplace(); }
 
-  written_tensors& written() noexcept { return written_.get(); }
-
-  // Call this once the call has passed its checks.
-  [[gnu::always_inline]] void raise_versions() {
-    if (written_) [[unlikely]]
-      written().raise_versions();
+  // Every operation queues its work through this, once it has passed its checks.
+  template <class Queue>
+  [[gnu::always_inline]] void run(const stream_choice& choice, const Queue& queue) {
+    if (tensors_) [[unlikely]]
+      return tensors().run(choice, queue);
+    queue();
   }
 
   static bool is_raw(const devbuf_piece& piece) noexcept { return piece.form < DEVBUF_WHOLE; }
 
  private:
-  static ref_counted* keep_of(const devbuf_piece& piece) noexcept {
-    return is_raw(piece) ? nullptr : piece.memory->keep_for_work();
+  static memory_owner* owner_of(const devbuf_piece& piece) noexcept {
+    return is_raw(piece) ? nullptr : piece.memory->owner_for_work();
   }
 
-  const view& read_bytes(const devbuf_piece& piece, view& array);
+  const view& read_bytes(const devbuf_piece& piece, role side);
 
-  void note_movable(role side, const devbuf_memory& memory);
+  void add_tensor(role side, const devbuf_memory& memory);
 
-  lazy<view> described_[2];
-  lazy<written_tensors> written_;
-  stream* told_ = nullptr;
+  std::optional<view> described_[2];
+  std::optional<c_tensors> tensors_;
   bool driver_sought_ = false;
 };
 

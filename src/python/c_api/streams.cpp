@@ -9,13 +9,12 @@
 namespace devbuf::python::c_api {
 namespace {
 
-// An entry that waits for, or asks about, the stream's work. It runs `body(stream, cancel token)`.
+// An entry that waits for, or asks about, the stream's work. It runs `body(stream)`.
 template <class Body>
 devbuf_status with_stream(const char* name, const devbuf_stream* given, devbuf_error* out,
                           Body body) noexcept {
-  return c_entry(name, out, [&] {
-    body(*required(given, "stream").choice.resolve_all(never_cancel), never_cancel);
-  });
+  return c_entry(name, out,
+                 [&] { body(*required(given, "stream").choice.resolve_all(never_cancel)); });
 }
 
 devbuf_status create(std::int32_t where, devbuf_stream** result, devbuf_error* out) noexcept {
@@ -65,7 +64,7 @@ devbuf_status wait(const devbuf_stream* given, const devbuf_stream* earlier,
 }
 
 devbuf_status done(const devbuf_stream* given, int* result, devbuf_error* out) noexcept {
-  return with_stream("stream_done", given, out, [&](stream& it, cancel_token&) {
+  return with_stream("stream_done", given, out, [&](stream& it) {
     required(result, "out");
     *result = it.done() ? 1 : 0;
   });
@@ -73,15 +72,15 @@ devbuf_status done(const devbuf_stream* given, int* result, devbuf_error* out) n
 
 devbuf_status synchronize(const devbuf_stream* given, devbuf_error* out) noexcept {
   return with_stream("stream_synchronize", given, out,
-                     [](stream& it, cancel_token& stop) { it.synchronize(stop); });
+                     [](stream& it) { it.synchronize(never_cancel); });
 }
 
 devbuf_status notify(const devbuf_stream* given, devbuf_callback callback, void* context,
                      devbuf_error* out) noexcept {
-  return with_stream("stream_notify", given, out, [&](stream& it, cancel_token&) {
-    const auto news =
+  return with_stream("stream_notify", given, out, [&](stream& it) {
+    const auto notification =
         intrusive_ptr<completion>::make("stream_notify", callback, context, std::nullopt);
-    news->arm(intrusive_ptr<stream>::retain(&it), it.notify_when_done(news));
+    notification->arm(intrusive_ptr<stream>::retain(&it), it.notify_when_done(notification));
   });
 }
 

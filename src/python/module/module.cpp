@@ -1,21 +1,18 @@
-// devbuf._native: everything that the package exports, apart from the asyncio glue.
+// The life of devbuf._native, the extension module: its import, forks and exit.
+#include <pthread.h>
+
+#include "core/base/settings.hpp"
 #include "core/base/tuning.hpp"
+#include "core/memory/shared_memory.hpp"
+#include "core/memory/suspendable.hpp"
+#include "core/stream/reaper.hpp"
+#include "cuda/device/platform.hpp"
+#include "cuda/driver/nvtx.hpp"
+#include "host/system.hpp"
+#include "python/binding/binding.hpp"
+#include "python/c_api/completion.hpp"
 #include "python/c_api/table.hpp"
-#include "python/module/process_hooks.hpp"
-#include "python/ops/batches.hpp"
-#include "python/ops/operations.hpp"
-#include "python/protocols/importer.hpp"
-#include "python/types/arrays.hpp"
-#include "python/types/batch_type.hpp"
-#include "python/types/buffers.hpp"
-#include "python/types/completion_queue.hpp"
-#include "python/types/cursor.hpp"
-#include "python/types/devices.hpp"
-#include "python/types/event_type.hpp"
-#include "python/types/recorder_type.hpp"
-#include "python/types/sharing.hpp"
-#include "python/types/ssize_array_type.hpp"
-#include "python/types/stream_type.hpp"
+#include "python/importer/import_caches.hpp"
 
 namespace devbuf::python {
 namespace {
@@ -48,9 +45,90 @@ void intern_words(state& self) {
 #undef DEVBUF_DUNDER
 }
 
+// Background work must go on until every atexit handler has run, including those registered before
+// ours, which run after it. atexit drops its handlers once it has run them all. So ours only arms a
+// capsule, whose destructor does the stopping.
+PyObject* arm(PyObject* capsule, PyObject* /*unused*/) {
+  PyCapsule_SetDestructor(capsule, [](PyObject*) {
+    without_gil([](cancel_token&) {
+      reaper::stop();
+      cuda::finish_compiling();
+      c_api::completion::stop();
+    });
+  });
+  return none().release();
+}
+
+PyObject* finish_file_writes(PyObject* /*module*/, PyObject* /*unused*/) {
+  without_gil([](cancel_token&) { reaper::finish_file_writes(); });
+  return none().release();
+}
+
+// A child of multiprocessing may end without running the atexit handlers. It either imports devbuf
+// itself or is forked from a process that has, and multiprocessing is loaded by either time.
+PyObject* watch_children(PyObject* /*unused*/, PyObject* /*unused*/) {
+  if (!loaded_module("multiprocessing.util")) return none().release();
+  return park_on_exit([] { return PyImport_ImportModule("devbuf._children"); });
+}
+
+void install_child_hooks(PyObject* module) {
+  static PyMethodDef functions[] = {
+      {"_finish_file_writes", finish_file_writes, METH_NOARGS,
+       "_finish_file_writes($module, /)\n--\n\nDoes what exit does for queued writes to files."},
+      {}};
+  check(PyModule_AddFunctions(module, functions));
+  static PyMethodDef before_fork{"_watch_children", watch_children, METH_NOARGS, nullptr};
+  const ref hook = steal(PyCFunction_New(&before_fork, nullptr));
+  const ref keywords = steal(PyDict_New());
+  set_item(keywords, "before", hook);
+  const ref posix = steal(PyImport_ImportModule("posix"));
+  steal(PyObject_Call(attribute(posix.get(), "register_at_fork").get(), steal(PyTuple_New(0)).get(),
+                      keywords.get()));
+  call(hook.get());
+}
+
+void in_forked_child() {
+  reaper::after_fork();
+  shared_memory::after_fork();
+  suspendable::after_fork();
+  registry_lock.unlock();
+}
+
+// Fills in the tables through which the core reaches the layers that it cannot include.
+void connect_back_ends() {
+  back_ends = {host::cpu,
+               cuda::gpus,
+               cuda::gpus_if_present,
+               cuda::gpus_if_started,
+               cuda::gpus_if_in_use,
+               host::open_for_buffer};
+  pages = host::system_pages();
+  back_ends.cpu();  // made now, so that no fork can catch it half made
+
+  observation::configure(switched_on("DEVBUF_TRACE", false), cuda::nvtx_ranges());
+}
+
+// Registers the handlers for fork and exit, and gives the reaper its way to take the GIL.
+void install_process_hooks(PyObject* module) {
+  install_child_hooks(module);
+  static PyMethodDef at_exit{"_prepare_to_stop", arm, METH_NOARGS, nullptr};
+  const ref capsule = steal(PyCapsule_New(&at_exit, nullptr, nullptr));
+  const ref atexit = steal(PyImport_ImportModule("atexit"));
+  call(attribute(atexit.get(), "register").get(),
+       steal(PyCFunction_New(&at_exit, capsule.get())).get());
+  if (reaper::run_python_releases) return;
+  pthread_atfork([] { registry_lock.lock(); }, [] { registry_lock.unlock(); }, in_forked_child);
+  reaper::run_python_releases = [] {
+    const PyGILState_STATE before = park_on_exit(PyGILState_Ensure);
+    run_python_releases();
+    PyGILState_Release(before);
+  };
+}
+
 void populate(PyObject* module) {
   connect_back_ends();
   intern_words(state_of(module));
+  state_of(module).torch_streams = steal(PyDict_New());
   for (const auto add : {add_exceptions, add_devices, add_stream_type, add_event_type,
                          add_buffer_type, add_array_type, add_ssize_array_type, add_operations,
                          add_batches, add_completion_queue_type, add_cursor_type, add_sharing,

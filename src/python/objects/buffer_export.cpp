@@ -1,5 +1,4 @@
-#include "python/objects/buffer_export.hpp"
-
+// Exports devbuf's objects through the buffer protocol.
 #include <memory>
 
 #include "python/objects/memory_object.hpp"
@@ -10,7 +9,7 @@ namespace {
 // What one Py_buffer owns. It has its own reference, so the export stays valid if the Buffer is
 // closed.
 struct export_state {
-  intrusive_ptr<ref_counted> keep;
+  intrusive_ptr<memory_owner> owner;
   std::string format;
 };
 
@@ -69,7 +68,7 @@ int get_buffer(PyObject* self, Py_buffer* out, int flags) noexcept {
            dtype_name(memory.array.type));
     }
     describe_export(*out, flags, memory.array, kept->format.c_str());
-    kept->keep = memory.begin_export({}).keep;
+    kept->owner = memory.begin_export({}).owner;
     out->internal = kept.release();
     out->obj = memory.self().release();
     return 0;

@@ -1,5 +1,4 @@
-#include "python/objects/interface_export.hpp"
-
+// Buffer's and Array's __cuda_array_interface__ and __array_interface__.
 #include "core/ops/locate.hpp"
 #include "python/objects/memory_object.hpp"
 #include "python/protocols/array_interface.hpp"
@@ -23,15 +22,15 @@ ref export_cuda_interface(memory_object& self) {
   self.locate_gpu();
   self.check_has_address(failure::attribute);
   view located = self.array;
-  intrusive_ptr<ref_counted> pin = without_gil([&](cancel_token&) { return locate(located); });
+  intrusive_ptr<memory_owner> pin = without_gil([&](cancel_token&) { return locate(located); });
   if (located.kind != memory_kind::pinned && !on_gpu(located.kind)) {
     fail(failure::attribute, "a GPU cannot reach pageable memory; see Buffer.pin");
   }
-  auto [keep, pending] = self.begin_export({.consumer = legacy_handle});
+  auto [owner, pending] = self.begin_export({.consumer = legacy_handle});
   // This protocol never says when an export ends, and its consumers hold only our object. So the
   // object keeps the memory for the rest of its life, even if it is closed.
   if (pin) pin->note_export();
-  if (!self.lent || pin) self.lent = join(std::move(pin), std::move(keep));
+  if (!self.lent || pin) self.lent = join(std::move(pin), std::move(owner));
   ref interface = describe(self.array, self.array.nbytes != 0 ? self.array.data : 0);
   set_item(interface, "stream", pending ? to_python(legacy_handle) : none());
   return interface;

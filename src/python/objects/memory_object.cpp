@@ -5,7 +5,6 @@
 #include "core/ops/ordering.hpp"
 #include "python/protocols/array_interface.hpp"
 #include "python/protocols/dlpack_import.hpp"
-#include "python/protocols/tensors.hpp"
 
 namespace devbuf::python {
 namespace {
@@ -35,41 +34,34 @@ void memory_object::check_has_address(failure kind) const {
        "Buffer.copy_to() or devbuf.safetensors.load");
 }
 
-const intrusive_ptr<ref_counted>& memory_object::holder() {
+const intrusive_ptr<memory_owner>& memory_object::checked_owner() {
   check_open();
-  if (tensor) check_tensor(*tensor);
-  if (!keep && array.immutable) hold(held_export::make(source.get()));
-  return keep;
+  if (resizable) check_tensor(*tensor_of(*this));
+  if (!owner && array.immutable) hold(held_export::make(source.get()));
+  return owner;
 }
 
 void memory_object::hold(intrusive_ptr<held_export> exported) noexcept {
-  movable = exported->is_watched_tensor();
-  tensor = movable ? exported.get() : nullptr;
-  keep = std::move(exported);
-  keeps_export = true;
+  take_export(*this, std::move(exported));
   track(*this);
 }
 
 void memory_object::hold_memory_of(memory_object& other) {
-  keep = other.holder();
-  keeps_export = other.keeps_export;
-  has_deleter = other.has_deleter;
-  movable = other.movable;
-  unheld = other.unheld;
-  tensor = other.tensor;
+  other.checked_owner();
+  static_cast<ownership&>(*this) = other;
   shared = other.shared;
   allocation = other.allocation;
-  if (keeps_export || source) track(*this);
+  if (source || owner_as<held_export>()) track(*this);
 }
 
 void memory_object::locate_gpu() {
   check_open();
   if (array.kind != memory_kind::unknown_gpu) return;
   view located = array;
-  intrusive_ptr<ref_counted> pin = without_gil([&](cancel_token&) { return locate(located); });
+  intrusive_ptr<memory_owner> pin = without_gil([&](cancel_token&) { return locate(located); });
   // Another thread may have done the same meanwhile, and be reading the result without the GIL.
   if (array.kind != memory_kind::unknown_gpu) return;
-  if (pin) replace_keep(join(std::move(pin), keep));
+  if (pin) owner = join(std::move(pin), owner);
   array.kind = located.kind;
   array.ordinal = located.ordinal;
   array.readonly = located.readonly;
@@ -91,7 +83,7 @@ std::optional<stream_handle> memory_object::ask_producer(consumer user) {
 
 memory_object::exported memory_object::begin_export(const export_order& order) {
   give_pointer();
-  exported result{keep, false};
+  exported result{owner, false};
   const bool inheritable = shared && !on_gpu(array.kind);
   const bool needs_driver =
       array.ordinal != cpu_ordinal && !inheritable && !back_ends.gpus_if_started();
@@ -106,12 +98,13 @@ memory_object::exported memory_object::begin_export(const export_order& order) {
         choice.given() ? choice.resolve() : intrusive_ptr<stream>();
     result.pending = order_export(array, producer, waiter.get(), stop);
   });
-  if (tensor) check_tensor(*tensor);  // a signal handler may have freed it during the wait
+  if (resizable)
+    check_tensor(*tensor_of(*this));  // a signal handler may have freed it during the wait
   return result;
 }
 
-void prepare_export(const view& array, ref_counted& keep) {
-  keep.note_export();
+void prepare_export(const view& array, memory_owner& owner) {
+  owner.note_export();
   gpu_platform* const gpus =
       array.kind == memory_kind::device ? back_ends.gpus_if_started() : nullptr;
   if (!gpus || !gpus->at(array.ordinal).closed_to_peers) [[likely]]
@@ -124,13 +117,14 @@ void prepare_export(const view& array, ref_counted& keep) {
 address memory_object::give_pointer() {
   check_has_address(failure::buffer);
   suspendable::check_resident(array.span());
-  if (holder()) prepare_export(array, *keep);
+  if (checked_owner()) prepare_export(array, *owner);
   return array.data;
 }
 
 int memory_object::traverse(visitproc visit, void* arg) const {
   Py_VISIT(source.get());
-  return keep && keeps_export ? static_cast<held_export&>(*keep).traverse(visit, arg) : 0;
+  const held_export* const held = owner_as<held_export>();
+  return held ? held->traverse(visit, arg) : 0;
 }
 
 PyMethodDef numpy_method() noexcept {

@@ -2,9 +2,9 @@
 #pragma once
 
 #include "core/memory/shared_memory.hpp"
-#include "core/stream/held_memory.hpp"
+#include "core/ops/held_memory.hpp"
 #include "python/binding/binding.hpp"
-#include "python/protocols/imported.hpp"
+#include "python/torch/tensors.hpp"
 
 namespace devbuf::python {
 
@@ -21,25 +21,23 @@ struct export_order {
 // The base of Buffer and Array. Methods and as_memory() guard it.
 struct memory_object : instance, held_memory {
   bool closed = false;
-  bool keeps_export = false;  // `keep` is a held_export
   // After close(), this keeps memory that __cuda_array_interface__ has exported.
-  intrusive_ptr<ref_counted> lent;
+  intrusive_ptr<memory_owner> lent;
 
   // The object that an Array describes, and how to ask for that object's stream. A Buffer has
   // neither.
   ref source;
   producer_query query;
-  held_export* tensor = nullptr;  // set if the memory is movable; `keep` keeps it alive
 
-  // Both are null unless the memory is shareable. `keep` keeps the first alive. The second is the
+  // Both are null unless the memory is shareable. `owner` keeps the first alive. The second is the
   // devbuf._sharing.Allocation, which has the offers that were made to other processes.
   shared_memory* shared = nullptr;
   ref allocation;
 
-  // Whether a use needs nothing but `array` and `keep`. Other threads may then read `array` without
-  // the GIL, since locate_gpu() will not change it.
+  // Whether a use needs nothing but `array` and `owner`. Other threads may then read `array`
+  // without the GIL, since locate_gpu() will not change it.
   bool is_plain() const noexcept {
-    return keep && !movable && !unheld && array.kind != memory_kind::unknown_gpu &&
+    return owner && !resizable && !unheld && array.kind != memory_kind::unknown_gpu &&
            query.by == producer_query::way::none;
   }
 
@@ -57,15 +55,11 @@ struct memory_object : instance, held_memory {
   // Refuses a file, with an error of that kind.
   void check_has_address(failure kind) const;
 
-  // Returns `keep`, having checked that the object is open and its bytes have not moved. To be
+  // Returns `owner`, having checked that the object is open and its bytes have not moved. To be
   // quick, an Array of a bytes object takes its hold only here.
-  const intrusive_ptr<ref_counted>& holder();
+  const intrusive_ptr<memory_owner>& checked_owner();
 
   void hold(intrusive_ptr<held_export> exported) noexcept;
-  void replace_keep(intrusive_ptr<ref_counted> other) noexcept {
-    keeps_export = false;
-    keep = std::move(other);
-  }
   void hold_memory_of(memory_object& other);
 
   // __cuda_array_interface__ gives only a pointer. This asks the driver, once, what memory that is.
@@ -76,7 +70,7 @@ struct memory_object : instance, held_memory {
   std::optional<stream_handle> ask_producer(consumer user);
 
   struct exported {
-    intrusive_ptr<ref_counted> keep;
+    intrusive_ptr<memory_owner> owner;
     bool pending;  // the consumer's stream had to be made to wait
   };
   exported begin_export(const export_order& order);
@@ -109,10 +103,20 @@ struct array_object : memory_object {
   return guarded(ours ? &as<memory_object>(object) : nullptr);
 }
 
+// __cuda_array_interface__ and __array_interface__, in interface_export.cpp.
+PyGetSetDef cuda_interface_property() noexcept;
+PyGetSetDef host_interface_property() noexcept;
+
+// The buffer protocol, in buffer_export.cpp. The first fills in what the flags ask for. `array` and
+// `format` must outlive the export.
+void describe_export(Py_buffer& out, int flags, const view& array, const char* format);
+int get_buffer(PyObject* self, Py_buffer* out, int flags) noexcept;
+void release_buffer(PyObject* self, Py_buffer* exported) noexcept;
+
 // __array__, so that NumPy does not quietly wrap device memory as an array of one object.
 PyMethodDef numpy_method() noexcept;
 
 // Call this, with or without the GIL, before another library learns the address of the memory.
-void prepare_export(const view& array, ref_counted& keep);
+void prepare_export(const view& array, memory_owner& owner);
 
 }  // namespace devbuf::python

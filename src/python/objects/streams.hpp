@@ -1,7 +1,7 @@
 // Stream and Event, and every `stream=` argument.
 #pragma once
 
-#include "core/stream/stream_choice.hpp"
+#include "core/ops/stream_choice.hpp"
 #include "python/binding/binding.hpp"
 
 namespace devbuf::python {

@@ -1,13 +1,13 @@
-#include "python/ops/batches.hpp"
+// gather, scatter, copy_batch and copy_blocks.
+#include "core/ops/batches.hpp"
 
 #include <chrono>
 #include <vector>
 
 #include "core/array/shared_bytes.hpp"
-#include "core/ops/batches.hpp"
 #include "python/objects/streams.hpp"
-#include "python/ops/indices.hpp"
 #include "python/ops/item_list.hpp"
+#include "python/ops/operand.hpp"
 
 namespace devbuf::python {
 namespace {
@@ -70,7 +70,7 @@ class progress_reporter final : public cancel_token {
 
   void poll() override { released_.poll(); }
 
-  void advance(std::size_t bytes) override {
+  void report_progress(std::size_t bytes) override {
     constexpr std::chrono::milliseconds interval(50);
     done_ += bytes;
     // Only the call after the last byte has landed may say that all is done.
@@ -112,7 +112,7 @@ void copy_batch(state& module, PyObject* dst_objects, PyObject* src_objects, PyO
   const item_list srcs(module, src_objects, "srcs");
   request work("copy_batch", request::form::pairs);
   operand_reader reader(module, choice);
-  casting ? add_cast_batch(work, reader, dsts, srcs) : add_batch(work, reader, dsts, srcs);
+  add_batch(work, reader, dsts, srcs, casting);
   if (progress != Py_None) return perform_with_progress(work, reader, progress);
   reader.perform_request(work);
 }

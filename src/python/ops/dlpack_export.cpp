@@ -1,8 +1,8 @@
-#include "python/ops/dlpack_export.hpp"
-
+// Buffer's and Array's __dlpack__ and __dlpack_device__.
 #include <memory>
 
 #include "python/ops/operand.hpp"
+#include "python/ops/operations.hpp"
 
 namespace devbuf::python {
 namespace {
@@ -34,7 +34,7 @@ bool can_export_as(const view& array, dl_device wanted) noexcept {
 template <class Tensor>
 struct managed {
   Tensor header{};
-  intrusive_ptr<ref_counted> keep;
+  intrusive_ptr<memory_owner> owner;
   small_vector<std::int64_t, 8> dimensions;  // the shape, then the strides
 
   static void destroy(Tensor* self) noexcept {
@@ -59,13 +59,13 @@ const named_dtype& dlpack_type(const dtype& type) {
 }
 
 template <class Tensor>
-ref make_capsule(const view& array, intrusive_ptr<ref_counted> keep, dl_device where,
+ref make_capsule(const view& array, intrusive_ptr<memory_owner> owner, dl_device where,
                  std::uint64_t flags) {
   const int code = dlpack_type(array.type).dlpack_code;
   const auto itemsize = static_cast<std::ptrdiff_t>(array.type.itemsize);
   const std::size_t ndim = array.shape.size();
   auto made = std::make_unique<managed<Tensor>>();
-  made->keep = std::move(keep);
+  made->owner = std::move(owner);
   made->dimensions.assign(array.shape.begin(), array.shape.end());
   for (std::size_t i = 0; i < ndim; ++i) {
     if (array.strides[i] % itemsize != 0 && array.shape[i] > 1 && array.nbytes != 0) {
@@ -119,7 +119,7 @@ bool can_allocate_on(dl_device where) {
 }
 
 // Makes a C-ordered copy on that device, and waits for it. `copy` is set to describe it.
-intrusive_ptr<ref_counted> copy_for(memory_object& self, dl_device where, view& copy) {
+intrusive_ptr<memory_owner> copy_for(memory_object& self, dl_device where, view& copy) {
   const bool to_gpu = where.type == device_type::cuda;
   if (!can_allocate_on(where)) {
     fail(failure::buffer, "cannot export to DLPack device (", where.type, ", ", where.id, ")");
@@ -133,9 +133,9 @@ intrusive_ptr<ref_counted> copy_for(memory_object& self, dl_device where, view& 
   copy.ordinal = static_cast<std::int16_t>(to_gpu ? where.id : cpu_ordinal);
   copy.data = memory.start;
   copy.measure();
-  read_into(self, {&copy, memory.keep});
-  if (memory.keep) prepare_export(copy, *memory.keep);
-  return std::move(memory.keep);
+  read_into(self, {&copy, memory.owner});
+  if (memory.owner) prepare_export(copy, *memory.owner);
+  return std::move(memory.owner);
 }
 
 ref export_dlpack(memory_object& self, PyObject* stream_number, PyObject* max_version,
@@ -152,22 +152,23 @@ ref export_dlpack(memory_object& self, PyObject* stream_number, PyObject* max_ve
   if (has_streams && (number == 0 || number < -1)) {
     fail(failure::value, "stream=", number, " is not allowed: use 1 or 2 for a default stream");
   }
-  const auto finish = [&](const view& array, intrusive_ptr<ref_counted> keep, std::uint64_t flags) {
-    return versioned ? make_capsule<versioned_tensor>(array, std::move(keep), where, flags)
-                     : make_capsule<legacy_tensor>(array, std::move(keep), where, flags);
+  const auto finish = [&](const view& array, intrusive_ptr<memory_owner> owner,
+                          std::uint64_t flags) {
+    return versioned ? make_capsule<versioned_tensor>(array, std::move(owner), where, flags)
+                     : make_capsule<legacy_tensor>(array, std::move(owner), where, flags);
   };
 
   const bool in_place = can_export_as(self.array, where);
   if (copy == Py_None ? !in_place : is_true(copy)) {
     view copied;
-    intrusive_ptr<ref_counted> keep = copy_for(self, where, copied);
-    return finish(copied, std::move(keep), flag::copied);
+    intrusive_ptr<memory_owner> owner = copy_for(self, where, copied);
+    return finish(copied, std::move(owner), flag::copied);
   }
   if (!in_place) fail(failure::buffer, "that dl_device needs a copy, and copy is False");
   export_order order{.wanted = number != -1};
   if (has_streams && order.wanted)
     order.consumer = check_handle(static_cast<stream_handle>(number));
-  return finish(self.array, self.begin_export(order).keep, 0);
+  return finish(self.array, self.begin_export(order).owner, 0);
 }
 
 ref dlpack_device_of(memory_object& self) {

@@ -1,5 +1,4 @@
-#include "python/ops/fill_value.hpp"
-
+// Reads the value of a fill.
 #include <cfloat>
 #include <cmath>
 #include <cstring>
@@ -71,7 +70,7 @@ void read_integer(PyObject* value, const view& dst, pattern& out) {
   view described;
   imported got{described, {}};
   const auto ours = as_memory(module, value);
-  intrusive_ptr<ref_counted> keep;
+  intrusive_ptr<memory_owner> owner;
   if (ours) {
     ours->locate_gpu();
   } else {
@@ -83,7 +82,7 @@ void read_integer(PyObject* value, const view& dst, pattern& out) {
   }
   check_value_type(dst, bytes);
   check_pattern_width(bytes.nbytes);
-  if (ours) keep = ours->begin_export({}).keep;
+  if (ours) owner = ours->begin_export({}).owner;
   std::byte* const to = out.reset(bytes.nbytes);
   if (bytes.c_contiguous) {
     std::memcpy(to, host_pointer(bytes.data), bytes.nbytes);

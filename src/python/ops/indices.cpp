@@ -1,8 +1,8 @@
-#include "python/ops/indices.hpp"
-
+// Reads the index lists of copy_blocks.
 #include <cstring>
 
 #include "python/ops/item_list.hpp"
+#include "python/ops/operand.hpp"
 
 namespace devbuf::python {
 namespace {
@@ -41,8 +41,8 @@ void widen(const view& array, const char* name, ssize_array& out) {
 
 template <class Signed>
 void widen_either(const view& array, const char* name, ssize_array& out) {
-  array.type.kind == element::signed_int ? widen<Signed>(array, name, out)
-                                         : widen<std::make_unsigned_t<Signed>>(array, name, out);
+  if (array.type.kind == element::signed_int) return widen<Signed>(array, name, out);
+  widen<std::make_unsigned_t<Signed>>(array, name, out);
 }
 
 void read_array(const view& array, const char* name, ssize_array& out) {
@@ -75,8 +75,8 @@ void read_indices(state& module, PyObject* object, const char* name, ssize_array
       PyList_CheckExact(object) || PyTuple_CheckExact(object) || PyRange_Check(object);
   if (const auto ours = as_memory(module, object)) {
     ours->locate_gpu();
-    const intrusive_ptr<ref_counted> keep =
-        on_gpu(ours->array.kind) ? intrusive_ptr<ref_counted>() : ours->begin_export({}).keep;
+    const intrusive_ptr<memory_owner> owner =
+        on_gpu(ours->array.kind) ? intrusive_ptr<memory_owner>() : ours->begin_export({}).owner;
     read_array(ours->array, name, out);
   } else if (!is_plain && is_operand(module, object)) {
     view array;

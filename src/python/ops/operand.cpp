@@ -21,16 +21,16 @@ void operand_reader::add_tensor(role side, held_export& tensor, const view& arra
   if (!held) return;
   if (!borrowing_ && !tensor.watch.start) refuse_unknown_layout();
   if (on_gpu(array.kind))
-    all.uses.add(tensor, array.ordinal, {&choice_, &foreign_.get().heard}, !borrowing_);
+    all.uses.add(tensor, array.ordinal, {&choice_, &foreign().heard}, !borrowing_);
 }
 
 std::optional<stream_handle> operand_reader::begin_use(role side, memory_object& kept) {
-  const consumer user{&choice_, &foreign_.get().heard};
+  const consumer user{&choice_, &foreign().heard};
   kept.locate_gpu();
   ran_python_ = ran_foreign_code_ = true;
   const auto producer = kept.ask_producer(user);
-  kept.holder();
-  if (kept.tensor) add_tensor(side, *kept.tensor, kept.array, !kept.unheld);
+  kept.checked_owner();
+  if (kept.resizable) add_tensor(side, *tensor_of(kept), kept.array, !kept.unheld);
   return producer;
 }
 
@@ -38,27 +38,28 @@ operand operand_reader::read_foreign(role side, PyObject* object) {
   if (can_borrow(object)) return {&borrow_bytes(side, object)};
   if (const auto ours = as_memory(module_, object)) {
     const auto producer = begin_use(side, *ours);
-    return {&ours->array, intrusive_ptr<ref_counted>::retain(ours->keep_for_work()), producer};
+    return {&ours->array, intrusive_ptr<memory_owner>::retain(ours->owner_for_work()), producer};
   }
   ran_python_ = true;
-  const consumer user{&choice_, &foreign_.get().heard};
+  const consumer user{&choice_, &foreign().heard};
   view& array = described(side);
   array.reset();
   imported got{array, user};
   import_foreign(module_, object, got);
   ran_foreign_code_ = ran_foreign_code_ || got.ran_its_code;
-  if (got.keep->is_watched_tensor()) add_tensor(side, *got.keep, array, true);
-  return {&array, std::move(got.keep), got.producer};
+  if (got.owner->is_watched_tensor()) add_tensor(side, *got.owner, array, true);
+  return {&array, std::move(got.owner), got.producer};
 }
 
 const view& operand_reader::add_foreign(request& work, role side, PyObject* object) {
   operand found = read_foreign(side, object);
   // Moving a new hold into the request saves two atomic operations. One of our own objects' is
   // added as usual, so that the request can see that its neighbours share it.
-  const bool alone = found.array == &described(side) && found.keep && found.array->nbytes != 0;
-  intrusive_ptr<ref_counted> moved = alone ? std::move(found.keep) : intrusive_ptr<ref_counted>();
+  const bool alone = found.array == &described(side) && found.owner && found.array->nbytes != 0;
+  intrusive_ptr<memory_owner> moved =
+      alone ? std::move(found.owner) : intrusive_ptr<memory_owner>();
   found.add_to(work, side);
-  if (alone) work.regions(side).back().keep = std::move(moved);
+  if (alone) work.regions(side).back().owner = std::move(moved);
   return *found.array;
 }
 

@@ -1,13 +1,14 @@
 // Turns any Python operand into a view and a hold.
 #pragma once
 
-#include "core/base/lazy.hpp"
+#include <optional>
+
 #include "core/base/tuning.hpp"
 #include "core/ops/operations.hpp"
 #include "core/plan/checks.hpp"
+#include "python/importer/importer.hpp"
 #include "python/objects/memory_object.hpp"
-#include "python/ops/call_tensors.hpp"
-#include "python/protocols/importer.hpp"
+#include "python/torch/call_tensors.hpp"
 
 namespace devbuf::python {
 
@@ -23,14 +24,14 @@ class operand_reader {
   // The view is valid until the next operand on that side, while the caller holds the object.
   [[gnu::always_inline]] operand read(role side, PyObject* object) {
     if (const auto ours = as_memory(module_, object); ours && ours->is_plain())
-      return {&ours->array, ours->keep};
+      return {&ours->array, ours->owner};
     return read_foreign(side, object);
   }
 
   // The same, into a request.
   [[gnu::always_inline]] const view& add(request& work, role side, PyObject* object) {
     if (const auto ours = as_memory(module_, object); ours && ours->is_plain()) {
-      work.add(side, ours->array, ours->keep.get());
+      work.add(side, ours->array, ours->owner.get());
       return ours->array;
     }
     if (can_borrow(object)) {
@@ -83,20 +84,24 @@ class operand_reader {
     run([&](cancel_token& stop) { perform(work, choice_, stop); });
   }
 
-  call_tensors& tensors() noexcept { return foreign_.get().tensors.get(&module_, &choice_); }
+  call_tensors& tensors() noexcept {
+    std::optional<call_tensors>& all = foreign().tensors;
+    return all ? *all : all.emplace(module_, choice_);
+  }
 
  private:
   // What only other libraries' operands need.
   struct foreign_state {
     foreign_state() noexcept {}  // NOLINT(modernize-use-equals-default): that would clear it all
     view described[2];
-    lazy<call_tensors> tensors;
+    std::optional<call_tensors> tensors;
     current_stream heard;
   };
 
-  bool has_tensors() noexcept { return foreign_ && foreign_.get().tensors; }
+  foreign_state& foreign() noexcept { return foreign_ ? *foreign_ : foreign_.emplace(); }
+  bool has_tensors() noexcept { return foreign_ && foreign_->tensors; }
   view& described(role side) noexcept {
-    return foreign_.get().described[static_cast<std::size_t>(side)];
+    return foreign().described[static_cast<std::size_t>(side)];
   }
 
   // A short bytes object is always read before the call returns, so it needs no hold.
@@ -121,13 +126,19 @@ class operand_reader {
   bool borrowing_ = true;
   bool ran_python_ = false;
   bool ran_foreign_code_ = false;
-  lazy<foreign_state> foreign_;
+  std::optional<foreign_state> foreign_;
 };
 
 // Copies an object's bytes into new memory of the same size, and waits.
 void read_into(memory_object& source, operand dst);
 
-// The same into a new bytes object.
+// Copies an object's bytes into a new bytes object.
 ref bytes_of(memory_object& source);
+
+// Reads an index list of copy_blocks: a host array of any integer type, or an iterable of ints.
+void read_indices(state& module, PyObject* object, const char* name, ssize_array& out);
+
+// Reads the value of a fill, in its shortest form, having checked it against the destination.
+void read_fill_value(state& module, PyObject* value, const view& dst, pattern& out);
 
 }  // namespace devbuf::python

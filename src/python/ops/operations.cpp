@@ -2,7 +2,6 @@
 
 #include "core/plan/checks.hpp"
 #include "python/objects/streams.hpp"
-#include "python/ops/fill_value.hpp"
 #include "python/ops/operand.hpp"
 
 namespace devbuf::python {

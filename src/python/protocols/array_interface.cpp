@@ -70,7 +70,7 @@ void read_pointer(const ref& data, view& array) {
 }
 
 void read_exporter(PyObject* exporter, const ref& offset, imported& out) {
-  Py_buffer& got = out.keep->buffer;
+  Py_buffer& got = out.owner->buffer;
   if (PyObject_CheckBuffer(exporter) == 0) refuse_type("data", "a pair or a buffer", exporter);
   if (park_on_exit([&] { return PyObject_GetBuffer(exporter, &got, buffer_flags::simple); }) != 0) {
     got.obj = nullptr;
@@ -131,7 +131,7 @@ void import_cuda_interface(state& module, PyObject* object, const ref& interface
     out.array.measure();
   });
   out.producer = read_interface_stream(module, interface.get());
-  out.keep = held_export::make(object);
+  out.owner = held_export::make(object);
   out.query = {.by = producer_query::way::cuda_interface};
 }
 
@@ -140,8 +140,8 @@ void import_host_interface(state& module, PyObject* object, const ref& interface
     const fields given(module, interface.get());
     given.version();  // NumPy's specification asks that later ones be accepted
     given.read_layout(object, out.array);
-    out.keep = held_export::make(object);
-    out.keep->extra = interface;
+    out.owner = held_export::make(object);
+    out.owner->extra = interface;
     const ref data = given.optional(word::data);
     if (data && is_pair_like(data.get())) {
       read_pointer(data, out.array);

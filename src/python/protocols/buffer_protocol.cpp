@@ -6,15 +6,15 @@
 namespace devbuf::python {
 
 void import_buffer(PyObject* object, const type_hints& hints, imported& out) {
-  intrusive_ptr<held_export> keep = held_export::make();
-  Py_buffer& got = keep->buffer;
+  intrusive_ptr<held_export> owner = held_export::make();
+  Py_buffer& got = owner->buffer;
   if (park_on_exit([&] {
         return PyObject_GetBuffer(object, &got, buffer_flags::strides | buffer_flags::format);
       }) != 0) {
     got.obj = nullptr;
     throw python_error{};
   }
-  if (!got.obj) keep->object = ref::borrow(object);
+  if (!got.obj) owner->object = ref::borrow(object);
   if (got.ndim < 0 || std::cmp_greater(got.ndim, most_dimensions) || got.itemsize < 0 ||
       got.suboffsets) {
     fail(failure::buffer, "the exporter gave ndim ", got.ndim, " and itemsize ", got.itemsize,
@@ -32,7 +32,7 @@ void import_buffer(PyObject* object, const type_hints& hints, imported& out) {
     array.shape.push_back(got.len / std::max<Py_ssize_t>(got.itemsize, 1));
   }
   array.measure();
-  out.keep = std::move(keep);
+  out.owner = std::move(owner);
 }
 
 }  // namespace devbuf::python

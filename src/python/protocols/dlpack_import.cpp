@@ -80,10 +80,10 @@ void read_tensor(const tensor& described, std::uint64_t flags, view& array) {
 }
 
 [[gnu::noinline]] void read_held(imported& out) {
-  if (const legacy_tensor* const legacy = out.keep->legacy) {
+  if (const legacy_tensor* const legacy = out.owner->legacy) {
     return read_tensor(legacy->described, 0, out.array);
   }
-  const versioned_tensor& held = *out.keep->versioned;
+  const versioned_tensor& held = *out.owner->versioned;
   if (held.version.major != major_version) {
     fail(failure::buffer, "DLPack major version ", held.version.major, " is unknown; devbuf reads ",
          major_version);
@@ -183,13 +183,13 @@ void import_by_exchange_api(PyObject* object, const type_hints& hints, imported&
   if (hints.torch && !hints.custom_tensor && api.borrow_from_object) {
     check(park_on_exit([&] { return api.borrow_from_object(object, &described); }));
     read_tensor(described, 0, out.array);
-    out.keep = held_export::make(object);
+    out.owner = held_export::make(object);
   } else {
-    out.keep = held_export::make();
+    out.owner = held_export::make();
     versioned_tensor* held = nullptr;
     check(park_on_exit([&] { return api.from_object(object, &held); }));
     if (!held) fail(failure::value, "the DLPack exchange table gave a null tensor");
-    out.keep->versioned = held;
+    out.owner->versioned = held;
     read_held(out);
     described = held->described;
   }
@@ -199,8 +199,8 @@ void import_by_exchange_api(PyObject* object, const type_hints& hints, imported&
 }
 
 void import_capsule(PyObject* capsule, imported& out) {
-  out.keep = held_export::make();
-  if (!consume(capsule, out.keep->versioned) && !consume(capsule, out.keep->legacy)) {
+  out.owner = held_export::make();
+  if (!consume(capsule, out.owner->versioned) && !consume(capsule, out.owner->legacy)) {
     if (!PyCapsule_CheckExact(capsule))
       refuse_type("the result of __dlpack__", "a capsule", capsule);
     const char* const name = PyCapsule_GetName(capsule);

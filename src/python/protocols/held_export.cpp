@@ -34,7 +34,7 @@ intrusive_ptr<held_export> held_export::make(PyObject* object) {
 memory_state held_export::state_of_memory() const noexcept {
   if (!is_watched_tensor()) return memory_state::fixed;
   if (!watch.start) return memory_state::unknown;
-  return watch.holds(watch.storage_now()) ? memory_state::movable : memory_state::moved;
+  return watch.holds(watch.storage_now()) ? memory_state::resizable : memory_state::moved;
 }
 
 int held_export::traverse(visitproc visit, void* arg) const {

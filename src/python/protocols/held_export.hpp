@@ -2,16 +2,17 @@
 #pragma once
 
 #include "core/base/intrusive_list.hpp"
+#include "core/base/memory_owner.hpp"
 #include "python/binding/python_releases.hpp"
 #include "python/binding/ref.hpp"
 #include "python/protocols/dlpack_abi.hpp"
-#include "python/protocols/torch_layouts.hpp"
+#include "python/protocols/tensor_fields.hpp"
 
 namespace devbuf::python {
 
 // The Python references behind one imported array. Any thread may retain and release it, but its
 // fields need the GIL. So after the last release dropping them is deferred.
-class held_export final : public ref_counted,
+class held_export final : public typed_owner<owner_type::python_export>,
                           public list_node<held_export>,
                           private deferred_release {
  public:
@@ -22,12 +23,6 @@ class held_export final : public ref_counted,
   int traverse(visitproc visit, void* arg) const;
 
   bool is_watched_tensor() const noexcept { return watch.needed.high != 0; }
-  // Autograd compares versions to find that a tensor which it saved has been written since. This
-  // needs the GIL only if `layout` lacks the version's field.
-  void raise_version() const {
-    if (layout.version_index != 0) return layout.raise_version(object.get());
-    if (layout.has_version) increment_version(object.get());
-  }
   memory_state state_of_memory() const noexcept override;
 
   ref object;
@@ -38,6 +33,7 @@ class held_export final : public ref_counted,
   // Only for a PyTorch tensor. The first two never change once set, so any thread may read them.
   storage_watch watch;
   tensor_layout layout;
+  bool custom_tensor = false;                      // as in type_hints
   const dlpack::exchange_api* exchange = nullptr;  // tells its current stream; may be null
   // A plain tensor over the storage, made if `object` will not do for record_stream. The guard of
   // `object` covers it.

@@ -3,7 +3,7 @@
 
 #include <optional>
 
-#include "core/stream/stream_choice.hpp"
+#include "core/ops/stream_choice.hpp"
 #include "python/binding/state.hpp"
 #include "python/protocols/held_export.hpp"
 #include "python/protocols/type_hints.hpp"
@@ -37,7 +37,7 @@ struct producer_query {
 struct imported {
   view& array;
   const consumer user;
-  intrusive_ptr<held_export> keep;
+  intrusive_ptr<held_export> owner;
   producer_query query;
   std::optional<stream_handle> producer;  // set only if `user` names a use
   bool ran_its_code = false;              // as reading bytes, an ndarray or a plain tensor does not
@@ -45,7 +45,7 @@ struct imported {
   // Forgets what a protocol that declined had filled in.
   void clear() noexcept {
     array.reset();
-    keep = {};
+    owner = {};
     query = {};
     producer.reset();
   }

@@ -43,7 +43,7 @@ bool ndarray_reader::read(PyObject* object, imported& out) const {
   array.shape.assign(fields.shape, fields.shape + fields.ndim);
   array.strides.assign(fields.strides, fields.strides + fields.ndim);
   array.measure();
-  out.keep = held_export::make(object);
+  out.owner = held_export::make(object);
   return true;
 }
 

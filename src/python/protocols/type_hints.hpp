@@ -3,7 +3,7 @@
 
 #include "python/binding/abi.hpp"
 #include "python/protocols/dlpack_abi.hpp"
-#include "python/protocols/torch_layouts.hpp"
+#include "python/protocols/tensor_fields.hpp"
 
 namespace devbuf::python {
 
@@ -27,8 +27,6 @@ struct type_hints {
   bool custom_tensor = false;   // a subclass that intercepts methods, or has its own export
   bool signed_bytes = false;    // a byte container that calls its bytes int8
   bool jax = false;             // immutable, though its capsules do not say so
-
-  bool is_plain_tensor() const noexcept { return torch && exchange && !custom_tensor; }
 
   bool any() const noexcept {
     return exchange || cuda_interface || buffer || dlpack || array_interface;

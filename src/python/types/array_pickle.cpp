@@ -14,13 +14,8 @@ void read_layout(view& array, PyObject* type, PyObject* shape, PyObject* strides
   array.untyped = type == Py_None;
   array.type = array.untyped ? dtype{} : dtype_named(text_of(type));
   array.shape.clear();
-  array.strides.clear();
   read_dimensions(shape, "shape", array.shape);
-  if (strides != Py_None) {
-    read_dimensions(strides, "strides", array.strides);
-    check_same_length("lengths in shape", array.shape.size(), "strides", array.strides.size());
-  }
-  array.measure();
+  read_strides(array, strides);
 }
 
 ref reduce_array(array_object& self, PyObject* protocol) {

@@ -1,9 +1,7 @@
 #include <numeric>
 
 #include "core/ops/locate.hpp"
-#include "python/objects/buffer_export.hpp"
-#include "python/objects/interface_export.hpp"
-#include "python/ops/dlpack_export.hpp"
+#include "python/objects/memory_object.hpp"
 #include "python/ops/operand.hpp"
 #include "python/ops/operations.hpp"
 #include "python/types/arrays.hpp"
@@ -46,8 +44,7 @@ ref empty_like(array_object& self, PyObject* stream_argument) {
   made->array.type = self.array.type;
   made->array.untyped = self.array.untyped;
   made->array.shape = self.array.shape;
-  made->array.strides.clear();
-  made->array.measure();
+  read_strides(made->array, Py_None);
   return made;
 }
 
@@ -57,15 +54,9 @@ ref copy_array_to(array_object& self, PyObject* dst, PyObject* stream_argument) 
   return target;
 }
 
-ref array_bytes(array_object& self) { return bytes_of(self); }
-
-Py_ssize_t array_length(PyObject* object) noexcept {
-  const ssize_array& shape = as<array_object>(object).array.shape;
-  const auto first_axis = [&] {
-    if (shape.empty()) fail(failure::type, "the Array has no axes; see its size");
-    return shape[0];
-  };
-  return method_entry(object, "len", first_axis, Py_ssize_t{-1});
+std::ptrdiff_t array_length(array_object& self) {
+  if (self.array.shape.empty()) fail(failure::type, "the Array has no axes; see its size");
+  return self.array.shape[0];
 }
 
 // Without this slot, Python would take the truth of an Array from its length.
@@ -164,10 +155,10 @@ ref make_array(state& module, PyObject* object, bool ordered) {
   imported got{made->array, {}};
   import_foreign(module, object, got);
   made->cuda = made->array.kind != memory_kind::unknown_host;
-  const bool by_buffer = got.keep->buffer.obj && !got.keep->extra;
-  made->source = ref::borrow(by_buffer ? got.keep->buffer.obj : object);
+  const bool by_buffer = got.owner->buffer.obj && !got.owner->extra;
+  made->source = ref::borrow(by_buffer ? got.owner->buffer.obj : object);
   if (ordered) made->query = got.query;
-  made->hold(std::move(got.keep));
+  made->hold(std::move(got.owner));
   return made;
 }
 
@@ -182,7 +173,7 @@ void add_array_type(PyObject* module) {
           "Copies the Array into dst, and returns that.\n\n"
           "By default dst is a new C-contiguous Array in the same kind of memory, or for a file\n"
           "in host memory.">(),
-      def<"Array.tobytes($self, /)", array_bytes,
+      def<"Array.tobytes($self, /)", bytes_of,
           "The elements in C order, after the work that is queued on them.">(),
       def<"Array.__reduce_ex__($self, protocol, /)", reduce_array,
           "Pickles the elements in C order, with their type, kind and device.">(),
@@ -200,7 +191,7 @@ void add_array_type(PyObject* module) {
            "captured graphs do not keep obj alive: the caller does.">(),
       {slot(Py_tp_repr, slot_call<"Array", array_repr>),
        slot(Py_mp_subscript, slot_call<"Array index", index_array, PyObject*>),
-       slot(Py_mp_length, array_length), slot(Py_nb_bool, always_true),
+       slot(Py_mp_length, slot_length<array_length>), slot(Py_nb_bool, always_true),
        slot(Py_bf_getbuffer, get_buffer), slot(Py_bf_releasebuffer, release_buffer),
        slot(Py_tp_methods, methods), slot(Py_tp_getset, array_properties())});
   static PyMethodDef functions[] = {

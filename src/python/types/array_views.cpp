@@ -36,7 +36,11 @@ class indexer {
 
   void apply(PyObject* item) {
     if (item == Py_None) return add_axis(1, 0);
-    PySlice_Check(item) ? apply_slice(item) : apply_integer(item);
+    if (PySlice_Check(item)) {
+      apply_slice(item);
+    } else {
+      apply_integer(item);
+    }
     ++axis_;
   }
 
@@ -59,11 +63,7 @@ class indexer {
   }
 
   void apply_slice(PyObject* item) {
-    Py_ssize_t start = 0;
-    Py_ssize_t stop = 0;
-    Py_ssize_t step = 0;
-    check(park_on_exit([&] { return PySlice_Unpack(item, &start, &stop, &step); }));
-    const Py_ssize_t length = PySlice_AdjustIndices(whole_.shape[axis_], &start, &stop, step);
+    const auto [start, step, length] = read_slice(item, whole_.shape[axis_]);
     std::ptrdiff_t stride = 0;
     if (length == 0 || __builtin_mul_overflow(whole_.strides[axis_], step, &stride)) {
       stride = whole_.strides[axis_];
@@ -114,12 +114,20 @@ fresh<array_object> derive_array(memory_object& parent) {
   return made;
 }
 
+void read_strides(view& array, PyObject* strides) {
+  array.strides.clear();
+  if (strides != Py_None) {
+    read_dimensions(strides, "strides", array.strides);
+    check_same_length("lengths in shape", array.shape.size(), "strides", array.strides.size());
+  }
+  array.measure();
+}
+
 ref view_buffer(buffer_object& self, PyObject* type, PyObject* shape, PyObject* strides) {
   auto made = derive_array(self);
   view& array = made->array;
   array.untyped = false;
   array.shape.clear();
-  array.strides.clear();
   read_dtype_argument(*self.module, type, array);
   if (shape == Py_None || is_integer(shape)) {
     array.shape.push_back(shape == Py_None ? -1 : to_ssize(shape, "shape", failure::value));
@@ -127,11 +135,7 @@ ref view_buffer(buffer_object& self, PyObject* type, PyObject* shape, PyObject* 
     read_dimensions(shape, "shape", array.shape);
   }
   infer_length(array, self.array.nbytes);
-  if (strides != Py_None) {
-    read_dimensions(strides, "strides", array.strides);
-    check_same_length("lengths in shape", array.shape.size(), "strides", array.strides.size());
-  }
-  array.measure();
+  read_strides(array, strides);
   check_within(array, self.array.span(), "Buffer");
   return made;
 }
@@ -154,7 +158,11 @@ ref index_array(array_object& self, PyObject* key) {
   indexer steps(self.array, made->array);
   for (Py_ssize_t i = 0; i < count; ++i) {
     PyObject* const item = PyTuple_GetItem(items.get(), i);
-    item == Py_Ellipsis ? steps.keep_axes(ndim - indexed) : steps.apply(item);
+    if (item == Py_Ellipsis) {
+      steps.keep_axes(ndim - indexed);
+    } else {
+      steps.apply(item);
+    }
   }
   steps.finish();
   return made;

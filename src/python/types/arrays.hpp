@@ -10,6 +10,9 @@ ref make_array(state& module, PyObject* object, bool ordered);
 // An Array over the same memory, whose layout the caller then changes.
 fresh<array_object> derive_array(memory_object& parent);
 
+// Sets the strides, which None makes those of C order, and then measures the array.
+void read_strides(view& array, PyObject* strides);
+
 ref view_buffer(buffer_object& self, PyObject* type, PyObject* shape, PyObject* strides);
 ref index_array(array_object& self, PyObject* key);
 
@@ -24,7 +27,5 @@ void read_layout(view& array, PyObject* type, PyObject* shape, PyObject* strides
 ref reduce_array(array_object& self, PyObject* protocol);
 ref load_array(class_state owner_class, PyObject* version, PyObject* header, PyObject* layout,
                PyObject* data);
-
-void add_array_type(PyObject* module);
 
 }  // namespace devbuf::python

@@ -1,10 +1,9 @@
-#include "python/types/batch_type.hpp"
-
+// The Batch class.
 #include "core/ops/batches.hpp"
 #include "core/ops/prepared_batch.hpp"
 #include "python/objects/streams.hpp"
-#include "python/ops/fill_value.hpp"
 #include "python/ops/item_list.hpp"
+#include "python/ops/operand.hpp"
 #include "python/types/arrays.hpp"
 
 namespace devbuf::python {
@@ -30,7 +29,7 @@ class keeping_reader {
   explicit keeping_reader(state& module) : module_(module) {}
 
   // The result lives as long as this reader. The caller guards the object while it uses that.
-  memory_object& keep(role side, PyObject* object) {
+  memory_object& hold(role side, PyObject* object) {
     if (const auto ours = as_memory(module_, object); ours && ours->is_plain()) {
       kept_.push_back(ref::borrow(object));
       return *ours;
@@ -39,7 +38,7 @@ class keeping_reader {
     auto* const ours =
         &as<array_object>(kept_.emplace_back(make_array(module_, object, true)).get());
     ours->locate_gpu();
-    ours->holder();
+    ours->checked_owner();
     if (!ours->is_plain())
       check(PyList_Append((side == role::source ? sources : destinations).get(), ours->object()));
     return *ours;
@@ -67,9 +66,9 @@ struct kept_list {
     try {
       check(park_on_exit(PyErr_CheckSignals));
       const object_guard guard(items[i]);
-      const memory_object& kept = reader.keep(side, items[i]);
+      const memory_object& kept = reader.hold(side, items[i]);
       if (side == role::destination) check_destination(kept.array);
-      work.add(side, kept.array, kept.keep_for_work());
+      work.add(side, kept.array, kept.owner_for_work());
       return kept.array;
     } catch (...) {
       rethrow_at(items.name(), i);
@@ -82,12 +81,12 @@ void add_fill(state& module, prepared_batch& batch, keeping_reader& reader, PyOb
   const ref both = is_sequence ? steal_from([&] { return PySequence_Tuple(pair); }) : ref();
   if (!both || Py_SIZE(both.get()) != 2) refuse_type("it", "a (dst, value) pair", pair);
   const object_guard guard(PyTuple_GetItem(both.get(), 0));
-  const memory_object& dst = reader.keep(role::destination, PyTuple_GetItem(both.get(), 0));
+  const memory_object& dst = reader.hold(role::destination, PyTuple_GetItem(both.get(), 0));
   check_destination(dst.array);
   pattern value;
   read_fill_value(module, PyTuple_GetItem(both.get(), 1), dst.array, value);
   dst.check_open();  // reading the value can run code that closes it
-  batch.add_fill(dst.array, dst.keep_for_work(), value);
+  batch.add_fill(dst.array, dst.owner_for_work(), value);
 }
 
 void add_fills(state& module, prepared_batch& batch, keeping_reader& reader, PyObject* fills) {
@@ -111,8 +110,7 @@ ref new_batch(state& module, PyObject* dst_objects, PyObject* src_objects, PyObj
   const item_list srcs(module, src_objects != Py_None ? src_objects : nothing.get(), "srcs");
   request copies(prepared_batch::name, request::form::pairs);
   keeping_reader reader(module);
-  casting ? add_cast_batch(copies, reader, kept_list{dsts}, kept_list{srcs})
-          : add_batch(copies, reader, kept_list{dsts}, kept_list{srcs});
+  add_batch(copies, reader, kept_list{dsts}, kept_list{srcs}, casting);
   fresh<batch_object> made(module);
   made->prepared = intrusive_ptr<prepared_batch>::make(std::move(copies));
   if (fills != Py_None) add_fills(module, *made->prepared, reader, fills);
@@ -155,11 +153,7 @@ void leave_batch(batch_object& self, PyObject* /*type*/, PyObject* /*value*/,
   close_batch(self);
 }
 
-Py_ssize_t batch_length(PyObject* object) noexcept {
-  auto& self = as<batch_object>(object);
-  return method_entry(
-      object, "len", [&] { return static_cast<Py_ssize_t>(self.open().size()); }, Py_ssize_t{-1});
-}
+std::size_t batch_length(batch_object& self) { return self.open().size(); }
 
 std::string batch_repr(batch_object& self) {
   if (!self.prepared) return "<devbuf.Batch, closed>";
@@ -187,8 +181,9 @@ void add_batch_type(PyObject* module) {
       init<"Batch(dsts=(), srcs=(), *, fills=(), cast=False)", new_batch,
            "copy_batch(dsts, srcs), and a fill for each (dst, value), checked and planned once.\n\n"
            "It holds its operands until it is closed.">(),
-      {slot(Py_tp_repr, slot_call<"Batch", batch_repr>), slot(Py_mp_length, batch_length),
-       slot(Py_tp_methods, methods), slot(Py_tp_getset, properties)});
+      {slot(Py_tp_repr, slot_call<"Batch", batch_repr>),
+       slot(Py_mp_length, slot_length<batch_length>), slot(Py_tp_methods, methods),
+       slot(Py_tp_getset, properties)});
 }
 
 }  // namespace devbuf::python

@@ -53,7 +53,7 @@ ref allocate(state& module, std::size_t size, memory_kind kind, feature wanted,
     } else {
       intrusive_ptr<suspendable> memory = suspendable::create(home, size, stop);
       made->array.set_allocated(memory->bytes().low, size, kind, home.ordinal);
-      made->keep = std::move(memory);
+      made->owner = std::move(memory);
     }
   });
   if (shared) hold_shared(*made, std::move(shared), size);
@@ -62,12 +62,12 @@ ref allocate(state& module, std::size_t size, memory_kind kind, feature wanted,
 
 // Learns from the driver what the memory is, and waits for its producer.
 void locate_origin(buffer_object& self, std::optional<stream_handle> producer) {
-  intrusive_ptr<ref_counted> pin = without_gil([&](cancel_token& stop) {
-    intrusive_ptr<ref_counted> found = locate(self.array);
+  intrusive_ptr<memory_owner> pin = without_gil([&](cancel_token& stop) {
+    intrusive_ptr<memory_owner> found = locate(self.array);
     if (producer) order_export(self.array, producer, nullptr, stop);
     return found;
   });
-  if (pin) self.replace_keep(join(std::move(pin), self.keep));
+  if (pin) self.owner = join(std::move(pin), self.owner);
 }
 
 fresh<buffer_object> wrap(state& module, PyObject* object) {
@@ -83,7 +83,11 @@ fresh<buffer_object> wrap(state& module, PyObject* object) {
   const view& array = ours ? ours->array : described;
   check_contiguous(array, "operand");
   auto made = buffer_over(module, array, 0, array.nbytes);
-  ours ? made->hold_memory_of(*ours) : made->hold(std::move(got.keep));
+  if (ours) {
+    made->hold_memory_of(*ours);
+  } else {
+    made->hold(std::move(got.owner));
+  }
   locate_origin(*made, got.producer);
   return made;
 }
@@ -139,17 +143,17 @@ ref pin_buffer(class_state owner_class, PyObject* object) {
     fail(failure::value, "suspendable memory cannot be pinned");
   if (array.kind == memory_kind::pinned) return made;
   // Other calls find a pin by its addresses, and must be able to see that its tensor has moved.
-  if (made->tensor && !made->tensor->watch.start && !made->unheld) refuse_unknown_layout();
+  if (made->resizable && !tensor_of(*made)->watch.start && !made->unheld) refuse_unknown_layout();
   int ordinal = cpu_ordinal;
-  intrusive_ptr<ref_counted> keep = made->keep;
+  intrusive_ptr<memory_owner> owner = made->owner;
   without_gil([&](cancel_token&) {
     device& home = where.resolve();
     ordinal = home.ordinal;
     if (ordinal == cpu_ordinal || array.nbytes == 0) return;
-    keep = back_ends.gpus().pin(array.span(), array.readonly, std::move(keep), home);
+    owner = back_ends.gpus().pin(array.span(), array.readonly, std::move(owner), home);
   });
   if (ordinal == cpu_ordinal) return made;
-  made->replace_keep(std::move(keep));
+  made->owner = std::move(owner);
   array.kind = memory_kind::pinned;
   array.ordinal = static_cast<std::int16_t>(ordinal);
   return made;

@@ -1,5 +1,5 @@
 // Buffers of kind "file".
-#include "core/ops/files.hpp"
+#include "core/ops/held_memory.hpp"
 #include "python/types/buffers.hpp"
 
 namespace devbuf::python {

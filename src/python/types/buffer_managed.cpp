@@ -17,11 +17,11 @@ void prefetch_buffer(buffer_object& self, PyObject* device_spec, PyObject* strea
   const device_choice where(*self.module, device_spec);
   const stream_choice choice = read_stream(*self.module, stream_argument);
   if (!has_managed_bytes(self)) return;
-  const intrusive_ptr<ref_counted> keep = self.holder();
+  const intrusive_ptr<memory_owner> owner = self.checked_owner();
   without_gil([&](cancel_token& stop) {
     check_stream_reaches(choice, self.array.ordinal);
     const intrusive_ptr<stream> on = choice.resolve(self.array.ordinal);
-    on->prefetch(self.array.span(), (where.given() ? where.resolve() : on->home).ordinal, keep,
+    on->prefetch(self.array.span(), (where.given() ? where.resolve() : on->home).ordinal, owner,
                  stop);
     if (!choice.given()) on->drain(stop);
   });
@@ -32,8 +32,8 @@ void advise_buffer(buffer_object& self, PyObject* read_mostly, PyObject* preferr
   if (read_mostly != Py_None) advice.read_mostly = is_true(read_mostly);
   const device_choice where(*self.module, advice.forgets_preferred ? Py_None : preferred);
   if (!has_managed_bytes(self)) return;
-  const intrusive_ptr<ref_counted> keep = self.holder();
-  if (keep) keep->note_advice();
+  const intrusive_ptr<memory_owner> owner = self.checked_owner();
+  if (owner) owner->note_advice();
   without_gil([&](cancel_token&) {
     if (where.given()) advice.preferred = where.resolve().ordinal;
     device_at(self.array.ordinal).advise(self.array.span(), advice);

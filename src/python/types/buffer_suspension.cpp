@@ -8,7 +8,7 @@ namespace {
 // The result is a reference of its own, since another thread may close the Buffer meanwhile.
 intrusive_ptr<suspendable> whole_suspendable(buffer_object& self) {
   self.check_open();
-  auto* const memory = dynamic_cast<suspendable*>(self.keep.get());
+  auto* const memory = self.owner_as<suspendable>();
   if (!memory) fail(failure::value, "the Buffer was not made with suspendable=True");
   if (memory->bytes().size() != self.array.nbytes)
     fail(failure::value, "this is a slice, and only the whole Buffer can be suspended or resumed");
@@ -17,8 +17,8 @@ intrusive_ptr<suspendable> whole_suspendable(buffer_object& self) {
 
 }  // namespace
 
-void suspend_buffer(buffer_object& self, PyObject* keep) {
-  const bool keeping = keep == Py_None || is_true(keep);
+void suspend_buffer(buffer_object& self, PyObject* keep_bytes) {
+  const bool keeping = keep_bytes == Py_None || is_true(keep_bytes);
   const intrusive_ptr<suspendable> memory = whole_suspendable(self);
   without_gil([&](cancel_token& stop) { memory->suspend(keeping, stop); });
 }
@@ -30,7 +30,7 @@ void resume_buffer(buffer_object& self) {
 
 bool is_suspended(buffer_object& self) {
   self.check_open();
-  const auto* const memory = dynamic_cast<suspendable*>(self.keep.get());
+  const auto* const memory = self.owner_as<suspendable>();
   return memory ? memory->suspended() : suspendable::is_suspended(self.array.span());
 }
 

@@ -1,8 +1,6 @@
-#include "core/ops/files.hpp"
-#include "python/objects/buffer_export.hpp"
-#include "python/objects/interface_export.hpp"
+#include "core/ops/held_memory.hpp"
+#include "python/objects/memory_object.hpp"
 #include "python/objects/streams.hpp"
-#include "python/ops/dlpack_export.hpp"
 #include "python/ops/operand.hpp"
 #include "python/ops/operations.hpp"
 #include "python/types/arrays.hpp"
@@ -29,22 +27,20 @@ ref copy_to(buffer_object& self, PyObject* dst, PyObject* stream_argument) {
   return target;
 }
 
-ref tobytes(buffer_object& self) { return bytes_of(self); }
-
 void close_buffer(buffer_object& self, PyObject* stream_argument) {
   const stream_choice choice = read_stream(*self.module, stream_argument);
-  if (choice.given() && self.keep) {
+  if (choice.given() && self.owner) {
     // It is a copy because another thread may close the Buffer while the GIL is released.
     const held_memory memory = self;  // NOLINT(performance-unnecessary-copy-initialization)
-    without_gil([&](cancel_token& stop) { memory.keep_until(choice, stop); });
+    without_gil([&](cancel_token& stop) { memory.hold_until(choice, stop); });
   }
   // As with Python's files, it is closed even if a write turns out to have failed.
   std::optional<held_memory> written;
   if (self.file()) written = self;
   self.closed = true;
   self.shared = nullptr;
-  self.tensor = nullptr;
-  self.replace_keep({});
+  self.resizable = nullptr;
+  self.owner = {};
   if (self.allocation) stop_sharing(self);  // last, since it runs Python code
   if (written) without_gil([&](cancel_token& stop) { finish_writes(*written, stop); });
   written.reset();
@@ -62,13 +58,8 @@ void leave(buffer_object& self, PyObject* /*type*/, PyObject* /*value*/, PyObjec
 
 ref slice(buffer_object& self, PyObject* key) {
   if (!PySlice_Check(key)) refuse_type("the index", "a slice such as [a:b]", key);
-  Py_ssize_t start = 0;
-  Py_ssize_t stop = 0;
-  Py_ssize_t step = 0;
-  check(park_on_exit([&] { return PySlice_Unpack(key, &start, &stop, &step); }));
+  const auto [start, step, size] = read_slice(key, static_cast<Py_ssize_t>(self.array.nbytes));
   if (step != 1) fail(failure::value, "the step must be 1, not ", step, "; view() gives strides");
-  const Py_ssize_t size =
-      PySlice_AdjustIndices(static_cast<Py_ssize_t>(self.array.nbytes), &start, &stop, 1);
   auto made = buffer_over(*self.module, self.array, static_cast<std::size_t>(start),
                           static_cast<std::size_t>(size));
   made->hold_memory_of(self);
@@ -80,12 +71,7 @@ const view& open_view(const buffer_object& self) {
   return self.array;
 }
 
-Py_ssize_t buffer_length(PyObject* object) noexcept {
-  auto& self = as<buffer_object>(object);
-  return method_entry(
-      object, "len", [&] { return static_cast<Py_ssize_t>(open_view(self).nbytes); },
-      Py_ssize_t{-1});
-}
+std::size_t buffer_length(buffer_object& self) { return open_view(self).nbytes; }
 
 std::string buffer_repr(buffer_object& self) {
   const std::string place = self.file() ? concat("file '", self.file()->path(), "'")
@@ -137,7 +123,7 @@ PyMethodDef* buffer_methods() noexcept {
       def<"Buffer.copy_to($self, /, dst=None, *, stream=None)", copy_to,
           "Copies the Buffer into dst, by default a new one of the same kind, and returns that.\n\n"
           "For a file, the new one is host memory.">(),
-      def<"Buffer.tobytes($self, /)", tobytes,
+      def<"Buffer.tobytes($self, /)", bytes_of,
           "The contents, after devbuf's queued work on them.">(),
       def<"Buffer.view($self, /, dtype, shape=None, *, strides=None)", view_buffer,
           "An Array over the same memory. Strides are in bytes, and one length may be -1.">(),
@@ -201,7 +187,8 @@ void add_buffer_type(PyObject* module) {
            "Uninitialised bytes of 'device', 'pinned', 'managed' or 'host' memory.\n\n"
            "Any stream may use it at once. On cpu every kind is 'host'. Shareable memory can\n"
            "be mapped by other processes, and suspendable memory can be given back for a while.">(),
-      {slot(Py_tp_repr, slot_call<"Buffer", buffer_repr>), slot(Py_mp_length, buffer_length),
+      {slot(Py_tp_repr, slot_call<"Buffer", buffer_repr>),
+       slot(Py_mp_length, slot_length<buffer_length>),
        slot(Py_mp_subscript, slot_call<"Buffer slice", slice, PyObject*>),
        slot(Py_bf_getbuffer, get_buffer), slot(Py_bf_releasebuffer, release_buffer),
        slot(Py_tp_methods, buffer_methods()), slot(Py_tp_getset, buffer_properties())});

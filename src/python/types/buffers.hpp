@@ -27,7 +27,7 @@ void flush_buffer(buffer_object& self);
 ref file_path(memory_object& self);  // None unless it is in a file
 
 // Giving the memory back for a while.
-void suspend_buffer(buffer_object& self, PyObject* keep);
+void suspend_buffer(buffer_object& self, PyObject* keep_bytes);
 void resume_buffer(buffer_object& self);
 bool is_suspended(buffer_object& self);
 
@@ -41,7 +41,5 @@ ref pickled_header(memory_object& self);
 ref pickled_bytes(memory_object& self, PyObject* protocol);
 ref reduce_buffer(buffer_object& self, PyObject* protocol);
 ref load_buffer(class_state owner_class, PyObject* version, PyObject* header, PyObject* data);
-
-void add_buffer_type(PyObject* module);
 
 }  // namespace devbuf::python

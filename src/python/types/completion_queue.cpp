@@ -6,7 +6,6 @@
 #include <algorithm>
 #include <memory>
 #include <tuple>
-#include <vector>
 
 #include "python/objects/streams.hpp"
 
@@ -32,9 +31,9 @@ class completion_buffer final : public ref_counted {
     if (messages_.capacity() < outstanding) messages_.reserve(2 * outstanding);
   }
 
-  void post(message news) noexcept {
+  void post(message notification) noexcept {
     std::unique_lock guard(lock_);
-    messages_.push_back(std::move(news));
+    messages_.push_back(std::move(notification));
     const bool first = messages_.size() == 1;
     guard.unlock();
     if (first) eventfd_write(descriptor, 1);
@@ -136,15 +135,14 @@ void acknowledge(completion_queue_object& /*self*/, PyObject* receipt) {
       static_cast<failed_wait*>(PyCapsule_GetPointer(receipt, failed_wait::capsule_name));
   if (!failed) throw python_error{};
   const intrusive_ptr<job>& queued = failed->over.receipt.queued;
-  queued ? queued->acknowledge(!failed->over.is_transfer)
-         : failed_work::note_raised(failed->problem);
+  if (queued) return queued->acknowledge(!failed->over.is_transfer);
+  failed_work::note_raised(failed->problem);
 }
 
 ref peek(completion_queue_object& self) {
   self.peeked.clear();
   ref finished = steal(PyList_New(0));
-  const auto news = buffer_of(self).peek();
-  for (const auto& [key, problem] : news) {
+  for (const auto& [key, problem] : buffer_of(self).peek()) {
     self.peeked.push_back(key);
     const auto over = self.waits.find(key);
     if (over == self.waits.end()) continue;

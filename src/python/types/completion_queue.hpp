@@ -51,6 +51,4 @@ struct completion_queue_object : instance {
   std::vector<std::size_t> peeked;  // the keys of the messages that drop() will take
 };
 
-void add_completion_queue_type(PyObject* module);
-
 }  // namespace devbuf::python

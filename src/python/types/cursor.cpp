@@ -1,8 +1,5 @@
-#include "python/types/cursor.hpp"
-
-#include "core/memory/suspendable.hpp"
+// What aio.Writer and aio.Reader are made of: a position in contiguous memory, and a stream.
 #include "core/ops/batches.hpp"
-#include "core/ops/locate.hpp"
 #include "python/objects/streams.hpp"
 #include "python/ops/item_list.hpp"
 #include "python/types/arrays.hpp"
@@ -10,23 +7,6 @@
 
 namespace devbuf::python {
 namespace {
-
-// The stream of a cursor that was given none. It is a cpu stream until a transfer involves GPU
-// memory, and from then on a stream of that GPU. It is used without the GIL, under `mutex_`.
-class private_stream {
- public:
-  intrusive_ptr<stream> on(int ordinal) {
-    const std::scoped_lock guard(mutex_);
-    if (stream_ && (ordinal == cpu_ordinal || stream_->home.ordinal != cpu_ordinal)) return stream_;
-    intrusive_ptr<stream> next = stream::create(device_at(ordinal));
-    if (stream_) put_behind(*next, *stream_, never_cancel);
-    return stream_ = std::move(next);
-  }
-
- private:
-  std::mutex mutex_;
-  intrusive_ptr<stream> stream_;
-};
 
 // Its methods guard all but `own`.
 struct cursor_object : instance {
@@ -74,17 +54,6 @@ std::size_t take_range(cursor_object& self, request& work, const series& given, 
   return taken;
 }
 
-// A call that raises must not leave a transfer using the caller's pageable memory.
-void tell_or_cancel(cursor_object& self, operand_reader& reader, stream& on, bool queued,
-                    bool in_job, completion_queue_object& completion_queue, PyObject* key) {
-  try {
-    reader.tensors().uses.tell_allocator(*self.module, on, queued, in_job);
-  } catch (...) {
-    completion_queue.cancel(to_size(key, "key"));
-    throw;
-  }
-}
-
 ref start(cursor_object& self, completion_queue_object& completion_queue, PyObject* key,
           PyObject* piece_objects, bool exact, const char* name) {
   const observed_call observed(name);
@@ -95,31 +64,28 @@ ref start(cursor_object& self, completion_queue_object& completion_queue, PyObje
   const series given = add_series(work, reader, pieces, self.memory.get());
   const std::size_t taken = take_range(self, work, given, exact);
   const std::size_t end = self.offset;
+  intrusive_ptr<stream> used;  // set once the transfer has started
   try {
     // The result is made first, so that nothing can fail once the transfer is running.
     ref result = tuple_of(taken, false);
     if (taken != 0) reader.raise_versions();
-    intrusive_ptr<stream> used;
     bool in_job = false;
     const bool over = completion_queue.begin(key, [&](completion_queue_object::wait& pending,
                                                       intrusive_ptr<completion_handler> handler) {
-      const resident_scope resident(work);
-      const int ordinal = locate(work, self.choice);
-      pending.operation = name;
-      pending.is_transfer = true;
-      pending.on = self.choice.given() ? self.choice.resolve(ordinal) : self.own.on(ordinal);
-      pending.receipt = taken == 0 ? stream::receipt{.over = true}
-                                   : pending.on->submit_async(work, std::move(handler));
-      used = pending.on;
-      in_job = static_cast<bool>(pending.receipt.queued);
+      auto [on, receipt] = start_transfer(work, taken, self.choice, &self.own, std::move(handler));
+      in_job = static_cast<bool>(receipt.queued);
+      pending = {name, true, on, std::move(receipt)};
+      used = std::move(on);
     });
     // A stream that the cursor made is never a tensor's own, whatever the choice says.
     const bool elsewhere = !self.choice.given() || !reader.tensors().uses.all_on_own_stream();
     if (!over)
-      tell_or_cancel(self, reader, *used, elsewhere && !in_job, in_job, completion_queue, key);
+      reader.tensors().uses.tell_allocator(*self.module, *used, elsewhere && !in_job, in_job);
     PyTuple_SetItem(result.get(), 1, to_python(over).release());
     return result;
   } catch (...) {
+    // A call that raises must not leave a transfer using the caller's pageable memory.
+    if (used) completion_queue.cancel(to_size(key, "key"));
     if (self.offset == end) self.offset -= taken;
     throw;
   }

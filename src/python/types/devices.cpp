@@ -7,7 +7,7 @@
 #include <cstdlib>
 
 #include "core/base/pages.hpp"
-#include "core/host_copy/workers.hpp"
+#include "core/base/workers.hpp"
 #include "core/stream/busy_streams.hpp"
 
 namespace devbuf::python {

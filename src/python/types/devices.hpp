@@ -1,7 +1,7 @@
 // Device, and every `device=` argument.
 #pragma once
 
-#include "core/stream/platform.hpp"
+#include "core/backend/platform.hpp"
 #include "python/binding/binding.hpp"
 
 namespace devbuf::python {
@@ -33,7 +33,5 @@ class device_choice {
 };
 
 ref make_device(state& module, int ordinal);
-
-void add_devices(PyObject* module);
 
 }  // namespace devbuf::python

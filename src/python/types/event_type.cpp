@@ -1,5 +1,4 @@
-#include "python/types/event_type.hpp"
-
+// The Event class.
 #include "python/types/stream_type.hpp"
 
 namespace devbuf::python {

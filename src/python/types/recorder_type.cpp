@@ -1,5 +1,4 @@
-#include "python/types/recorder_type.hpp"
-
+// The Recorder class, which devbuf/_profile.py presents as a profile.
 #include "core/plan/observer.hpp"
 #include "python/binding/binding.hpp"
 

@@ -107,7 +107,7 @@ ref encoded_facts(const shared_object& self) {
 
 void hold_shared(buffer_object& made, intrusive_ptr<shared_memory> memory, std::size_t size) {
   memory->describe(made.array, size);
-  made.keep = memory;
+  made.owner = memory;
   fresh<shared_object> offered(*made.module);
   offered->memory = std::move(memory);
   made.allocation = call(glue("Allocation").get(), offered.get());

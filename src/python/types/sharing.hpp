@@ -14,6 +14,4 @@ void stop_sharing(buffer_object& self);
 ref share_buffer(buffer_object& self);
 ref attach_buffer(class_state owner_class, PyObject* token);
 
-void add_sharing(PyObject* module);
-
 }  // namespace devbuf::python

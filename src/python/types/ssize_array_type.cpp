@@ -1,10 +1,9 @@
-#include "python/types/ssize_array_type.hpp"
-
+// SsizeArray: a fixed-length, mutable sequence of Py_ssize_t.
 #include <algorithm>
 #include <bit>
 #include <cstring>
 
-#include "python/objects/buffer_export.hpp"
+#include "python/objects/memory_object.hpp"
 #include "python/ops/item_list.hpp"
 
 namespace devbuf::python {
@@ -77,27 +76,13 @@ ref load(class_state owner_class, PyObject* version, PyObject* data) {
   return made;
 }
 
-// The items that an index or a slice picks.
-struct selection {
-  Py_ssize_t start = 0;
-  Py_ssize_t step = 1;
-  Py_ssize_t count = 1;
-};
-
 selection select(const self_type& self, PyObject* key) {
-  selection chosen;
-  if (PySlice_Check(key)) {
-    Py_ssize_t stop = 0;
-    check(park_on_exit([&] { return PySlice_Unpack(key, &chosen.start, &stop, &chosen.step); }));
-    chosen.count = PySlice_AdjustIndices(self.size(), &chosen.start, &stop, chosen.step);
-    return chosen;
-  }
+  if (PySlice_Check(key)) return read_slice(key, self.size());
   const Py_ssize_t index = to_ssize(key, "an index", failure::index);
   if (index < -self.size() || index >= self.size()) {
     fail(failure::index, "index ", index, " is out of range for length ", self.size());
   }
-  chosen.start = index < 0 ? index + self.size() : index;
-  return chosen;
+  return {.start = index < 0 ? index + self.size() : index};
 }
 
 ref get(self_type& self, PyObject* key) {
@@ -116,7 +101,11 @@ int set(PyObject* object, PyObject* key, PyObject* value) noexcept {
     if (!value) fail(failure::type, "its length is fixed, so items cannot be deleted");
     const selection chosen = select(self, key);
     ssize_array given;
-    PySlice_Check(key) ? read_values(value, given) : given.push_back(to_ssize(value, "an item"));
+    if (PySlice_Check(key)) {
+      read_values(value, given);
+    } else {
+      given.push_back(to_ssize(value, "an item"));
+    }
     check_same_length("items in the slice", static_cast<std::size_t>(chosen.count), "values",
                       given.size());
     for (Py_ssize_t i = 0; i < chosen.count; ++i) {

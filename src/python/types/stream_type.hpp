@@ -11,6 +11,4 @@ ref wrap_stream(class_state owner_class, PyObject* object, PyObject* spec);
 // For the am_await slot of both types.
 PyObject* await_in_asyncio(PyObject* self) noexcept;
 
-void add_stream_type(PyObject* module);
-
 }  // namespace devbuf::python

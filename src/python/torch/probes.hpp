@@ -1,0 +1,64 @@
+// Where PyTorch's objects keep what devbuf needs on every call, or on a thread without the GIL.
+// PyTorch does not publish these layouts, so they are found by experiment on objects of our own.
+#pragma once
+
+#include <optional>
+
+#include "python/protocols/held_export.hpp"
+
+namespace devbuf::python {
+
+// Where a storage object records its address and size. If that cannot be found, the storage's
+// methods are called instead. See import_caches.
+class storage_layout {
+ public:
+  // Sets `watch.start` and `watch.size` if it can, and returns the storage's bytes.
+  extent read(PyObject* storage, storage_watch& watch);
+
+ private:
+  void learn(PyObject* storage);
+
+  ref type_;                                 // the storage class that the rest is about
+  std::optional<std::size_t> pointer_word_;  // of the Python object, which points to the C++ one
+  std::optional<std::size_t> start_word_;    // these two are of the C++ object
+  std::size_t size_word_ = 0;
+};
+
+// Probes the fields of torch.Tensor. Anything that is not an instance gets a layout with no
+// version.
+tensor_layout probe_tensor(PyObject* tensor);
+
+// It needs the negation's field to have been found, and does not need the GIL.
+bool is_negated(const tensor_layout& layout, PyObject* tensor) noexcept;
+
+// Autograd compares versions to find that a tensor which it saved has been written since. This
+// needs the GIL only if the version's field was not found.
+void raise_version(const held_export& tensor);
+
+// While it lives, one of the context managers in torch._C is in force on this thread.
+class torch_scope : immovable {
+ public:
+  // A null name makes it do nothing.
+  explicit torch_scope(const char* name, PyObject* argument = nullptr) {
+    if (name) [[unlikely]]
+      enter(name, argument);
+  }
+  ~torch_scope() {
+    if (manager_) [[unlikely]]
+      leave();
+  }
+
+ private:
+  void enter(const char* name, PyObject* argument);
+  void leave() noexcept;
+
+  ref manager_;
+};
+
+// Empty for the storage of a wrapper subclass, which raises when it is asked for its address.
+extent ask_storage(PyObject* storage);
+
+// Clears the exception that is set, unless it is one that must reach the user, such as Ctrl-C.
+void ignore_refusal();
+
+}  // namespace devbuf::python
