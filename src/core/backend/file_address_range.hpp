@@ -9,12 +9,11 @@
 
 namespace devbuf {
 
-// Each open inode gets a range of addresses that no memory can have, with one for each
-// offset. So views, overlap and the order of pending work need not tell files from memory, and they
-// go by inode whichever Buffer or path is used. Nothing may dereference such an address.
+// Each open inode gets a range of addresses that no memory can have, with one for each offset. So
+// views, overlap and the order of pending work need not tell files from memory, and they go by
+// inode whichever Buffer or path is used. Nothing may dereference such an address.
 //
-// This is one Buffer's claim on an address range. Any thread may call; the table of address ranges
-// has a lock.
+// This is one Buffer's claim on a range. Any thread may call; the table of ranges has a lock.
 class file_address_range : immovable {
  public:
   static constexpr std::size_t size = std::size_t{1} << 48;

@@ -15,8 +15,7 @@ enum class memory_state : std::uint8_t { fixed, resizable, unknown, moved };
 // The owners that other code needs to recognise.
 enum class owner_type : std::uint8_t { other, file, suspendable, batch, python_export };
 
-// An allocation, a pin, a file, a lease or another library's export. A reference to one is a
-// *hold*.
+// An allocation, a pin, a file, a lease or another library's export. A *hold* is a reference to it.
 class memory_owner : public ref_counted {
  public:
   virtual owner_type type() const noexcept { return owner_type::other; }

@@ -31,7 +31,7 @@ inline constinit page_advice pages;
 
 inline constexpr int no_node = -1;
 
-// Advice about the NUMA node on which pages lie, which host/linux_numa::cpp defines. Nothing here
+// Advice about the NUMA node on which pages lie, which host/linux_numa.cpp defines. Nothing here
 // overrides a policy that the user has set, as with numactl.
 namespace numa {
 // The node of a PCI device such as "0000:3B:00.0", or no_node.

@@ -36,8 +36,7 @@ struct file_part {
 // and a plan of copies between the slot and the operands. Neighbours in the file share a segment,
 // and a read takes in short gaps. Long runs of host memory skip the slot, and need no copy.
 //
-// One thread fills it and carries out its plan. Between seal() and clear(), any thread may call
-// run().
+// One thread fills it and runs its plan. Between seal() and clear(), any thread may call run().
 class file_chunk : immovable {
  public:
   explicit file_chunk(const chunk_rules& rules) noexcept : rules_(rules) {}
@@ -71,8 +70,7 @@ class file_chunk : immovable {
   std::size_t segment_count() const noexcept { return segments_.size(); }
   std::size_t segments_on_disk() const noexcept { return on_disk_; }
 
-  // How many went round the page cache, or through it. This is known once all its portions have
-  // run.
+  // The bytes that went round the page cache, or through it, once all portions have run.
   std::size_t bytes(bool direct) const noexcept {
     return direct ? direct_bytes_.load() : bytes_ - direct_bytes_;
   }

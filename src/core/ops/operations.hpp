@@ -1,11 +1,10 @@
 // The operations, as the Python and C fronts call them once the operands are read and checked.
 // Start reading here. A plain call takes the first of four paths that suits it:
 //
-//   inline        A small fill or copy of pageable memory is done at once, with the GIL held.
-//   asked         So is one without a stream, once the driver has said that its memory is pageable.
-//   direct        A fill or copy on a given stream that is one driver call needs no request or
-//   plan. planned       Anything else becomes a request, which is located, ordered, planned and
-//   executed.
+//   inline   A small fill or copy of pageable memory is done at once, with the GIL held.
+//   asked    So is one without a stream, once the driver has said that its memory is pageable.
+//   direct   A fill or copy on a given stream that is one driver call needs no request or plan.
+//   planned  Anything else becomes a request, which is located, ordered, planned and executed.
 //
 // Two kinds of call have a path of their own:
 //

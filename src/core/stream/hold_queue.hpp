@@ -50,7 +50,7 @@ class hold_queue : immovable {
   bool empty_under_lock() noexcept;
 
   // Adds at most `count` holds for work that is already queued. `source` is called once with a
-  // function `add(keep, bytes)`, which it calls for each. To get a fence too, read end() into
+  // function `add(owner, bytes)`, which it calls for each. To get a fence too, read end() into
   // `seen`, then record the event `after`. Returns whether that became a fence for the new end.
   template <class Source>
   [[gnu::always_inline]] bool add(std::size_t count, Source source, intrusive_ptr<event> after,

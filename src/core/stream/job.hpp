@@ -13,7 +13,7 @@
 
 namespace devbuf {
 
-// A job takes no thread until the stream has reached it. A worker then runs its request on a pooled
+// A job takes no thread until the stream has reached it. A worker then runs its request on a side
 // stream, because background threads may not touch an external one. As an event, the job is done
 // when its bytes have landed. A job without a request is a marker: it only has a place in the
 // order.
@@ -83,7 +83,7 @@ class job final : public event, private task, private cancel_token {
   const deferred_error::count known_failures_ = stream_error_.acknowledged();
   deferred_error::count failures_reported_ = 0;
   reserved_side_stream& side_;
-  bool resizable_ = false;  // some of its memory is resizable
+  bool resizable_ = false;  // it uses resizable memory
   std::unique_ptr<request> work_;
   std::unique_ptr<failed_work> if_failed_;  // null for a marker, and once it has been listed
   bool delays_exit_ = false;                // it is counted in queued_file_writes

@@ -39,7 +39,8 @@ void start_blocking_releases() noexcept;
 // the failures that nobody has been told of. Later writes are finished within their calls.
 void finish_file_writes() noexcept;
 
-// The same at interpreter exit. Afterwards no thread of devbuf's calls Python.
+// Call this at interpreter exit. It finishes the writes too, and then no thread of ours calls
+// Python.
 void stop() noexcept;
 
 // In a forked child: drops the parent's queued work and deferred releases without touching them.

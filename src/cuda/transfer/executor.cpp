@@ -210,8 +210,7 @@ intrusive_ptr<ref_counted> gpu_executor::record(tracked_queue& on, plan& work,
   if (launches && !into.wait_for_kernels(work.bus.empty() ? link::local : link::bus)) return {};
   auto made = intrusive_ptr<recording>::make();
   into.into = made.get();
-  // A launch over the bus has few blocks, so it can take in the local copies only if they are
-  // short.
+  // A launch over the bus has few blocks, so it can take in only short local copies.
   if (!work.bus.flat.empty() && work.local.flat_bytes() <= tuning.joined_launch_max) {
     for (const piece& part : work.local.flat) work.bus.flat.push_back(part);
     work.local.flat.clear();

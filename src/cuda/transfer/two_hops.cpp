@@ -147,8 +147,7 @@ class pinned_rounds : immovable {
       }
       for (side_work& each : sides_) join(each);
     } catch (...) {
-      // The stream will hold the operands, but it may not be behind the side streams. So wait for
-      // them.
+      // The stream will hold the operands, but may not be behind the side streams, so wait.
       for (const side_work& each : sides_) {
         if (each.busy) driver.synchronize_stream.attempt(each.busy);
       }

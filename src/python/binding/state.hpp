@@ -57,8 +57,7 @@ enum class cls : std::uint8_t {
 struct state {
   std::array<ref, static_cast<std::size_t>(cls::count)> classes;
   std::array<ref, static_cast<std::size_t>(word::count)> words;
-  ref torch_streams;  // a dict of PyTorch's objects for the streams given to record_stream(), by
-                      // handle
+  ref torch_streams;                 // a dict of PyTorch's objects for our side streams, by handle
   import_caches* imports = nullptr;  // use caches_of()
   // devbuf._completions.wait_for, imported at the first await, under the guard of the Stream class.
   ref wait_for;

@@ -98,8 +98,8 @@ memory_object::exported memory_object::begin_export(const export_order& order) {
         choice.given() ? choice.resolve() : intrusive_ptr<stream>();
     result.pending = order_export(array, producer, waiter.get(), stop);
   });
-  if (resizable)
-    check_tensor(*tensor_of(*this));  // a signal handler may have freed it during the wait
+  // A signal handler may have freed the tensor during the wait.
+  if (resizable) check_tensor(*tensor_of(*this));
   return result;
 }
 

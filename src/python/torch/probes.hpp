@@ -24,8 +24,7 @@ class storage_layout {
   std::size_t size_word_ = 0;
 };
 
-// Probes the fields of torch.Tensor. Anything that is not an instance gets a layout with no
-// version.
+// Finds the fields of torch.Tensor. An object of another class gets a layout with no version.
 tensor_layout probe_tensor(PyObject* tensor);
 
 // It needs the negation's field to have been found, and does not need the GIL.

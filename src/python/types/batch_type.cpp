@@ -55,7 +55,7 @@ class keeping_reader {
   std::vector<ref> kept_;
 };
 
-// Its List.
+// The List of core/ops/batches.hpp for a keeping_reader.
 struct kept_list {
   const item_list& items;
 
