@@ -100,7 +100,8 @@ def use(buffer: Buffer, mapped: mmap.mmap, capsule: CapsuleType, anything: objec
     gather(mapped, [b"", bytearray(), memoryview(b""), array.array("i"), ctypes.c_int()], stream=0)
     copy_batch({"a": Tensor()}.values(), Array(buffer).copy_to(), progress=lambda a, b: a / b)
     same: Tensor = buffer.copy_to(Tensor())
-    Buffer(1, "cpu"), Buffer(1, 0), Buffer(1, Device("cuda")), Stream().wait(Stream().record())
+    Buffer(1, "cpu"), Buffer(1, 0), Buffer(1, Device("cuda"))
+    Stream().wait(Stream().record())
     copy("oops", b"")  # wrong
     copy(buffer, 3)  # wrong
     copy(buffer, [1, 2])  # wrong

@@ -158,7 +158,7 @@ struct unwritten {
 }  // namespace
 
 // Writes to the page cache take turns on their file's lock, so only several files can keep several
-// threads busy. Hence the files take turns, a stripe at a time.
+// threads busy. Hence the files take turns, and what one gets in its turn is a *stripe*.
 void cut_pieces(std::span<const file_piece> pieces, const request& work, std::size_t capacity,
                 chunk_source& chunks) {
   const auto cut = [&](const file_piece& each) { cut_piece(each, work, capacity, chunks); };
