@@ -12,8 +12,9 @@ from support.driver import Gate
 def test_staging_that_cannot_be_pinned_is_out_of_memory(driver, gpu):
     buffer = zeros(MIB, gpu)
     gpu.trim()
-    driver.fail("cuMemHostAlloc", code=2)
-    with pytest.raises(devbuf.OutOfMemoryError):
+    # Staging is registered, and only if that fails does the driver allocate it.
+    driver.fail("cuMemHostRegister_v2", code=2)
+    with driver.capacity(MIB), pytest.raises(devbuf.OutOfMemoryError):
         buffer.copy_from(noise(MIB))
     assert buffer.tobytes() == bytes(MIB)
 

@@ -14,7 +14,8 @@ from support import KIB, PATIENCE, python
 # So that a few pages go through several chunks, segments, stripes and threads.
 SMALL_CHUNKS = {
     **dict.fromkeys(["chunk_min", "chunk_max"], 16 * KIB),
-    **dict.fromkeys(["cached_segment", "cold_segment", "file_stripe"], 4 * KIB),
+    **dict.fromkeys(["cached_segment", "cached_segment_max", "cold_segment"], 4 * KIB),
+    **dict.fromkeys(["direct_write_max", "file_stripe"], 4 * KIB),
     **dict.fromkeys(["direct_io_min", "direct_write_min", "threaded_min"], 0),
     "ring_bytes": 48 * KIB,
     "file_gap_max": 100,

@@ -37,6 +37,7 @@ THRESHOLDS = {
     "two_hops_run_max": 8,
     "tiled_min": 0,
     "cached_segment": KIB,
+    "cached_segment_max": KIB,
     "file_fill_block": KIB,
 }
 OPERATIONS = {}

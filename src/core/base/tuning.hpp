@@ -95,8 +95,6 @@ inline constexpr std::size_t host_box = 32 * kib;
   X(chunk_max, bounds::staging_segment)                                                            \
   /* A transfer's ring is a stream's whole share of the arena: 10 to 35% faster than 16 MiB. */    \
   X(ring_bytes, bounds::staging / 4)                                                               \
-  /* This many chunks of a cached file go to the GPU in one call. */                               \
-  X(chunks_at_once, 2)                                                                             \
   /* copy_batch stages uploads of this size first. Mixed with short ones, they are 12% slower. */  \
   X(staged_first_min, 2 * mib)                                                                     \
   /* A transfer writes up to this many files side by side, a stripe of each in turn. */            \
@@ -105,10 +103,15 @@ inline constexpr std::size_t host_box = 32 * kib;
   /* One read takes in gaps up to this size. Even in the cache, a gap of 7 KiB costs less than */  \
   /* another call. */                                                                              \
   X(file_gap_max, 16 * kib)                                                                        \
-  /* The most in one read of a cached file, and in one read or write that goes to the disk. */     \
+  /* A cached chunk is read in one part for each thread, within these sizes. On 4 cores the */     \
+  /* longer reads gain 10%, and on 16 they would leave threads idle. */                            \
   X(cached_segment, 256 * kib)                                                                     \
+  X(cached_segment_max, 1 * mib)                                                                   \
+  /* The most in one read that goes to the disk. */                                                \
   X(cold_segment, 1 * mib)                                                                         \
-  /* How many of those a transfer keeps in flight on the disk. */                                  \
+  /* The most in one direct write. At 1 MiB, a virtual disk is 7% slower. */                       \
+  X(direct_write_max, 4 * mib)                                                                     \
+  /* How many reads or writes a transfer keeps in flight on the disk. */                           \
   X(disk_threads, 32)                                                                              \
   /* Smaller transfers, and smaller writes within one, go through the page cache by default. */    \
   X(direct_io_min, 1 * mib)                                                                        \

@@ -117,6 +117,14 @@ void file_chunk::add(const file_part& part, address slot, memory_location slot_a
   router_->add(std::move(bytes.dst), dst_at, std::move(bytes.src), src_at, bytes.end, bytes.cast);
 }
 
+std::size_t file_chunk::longest_call(std::size_t size, bool on_disk) const noexcept {
+  // Writes to the page cache take turns on the file's lock, so cutting them would gain nothing.
+  if (rules_.writing) return on_disk ? tuning.direct_write_max : size;
+  if (on_disk) return tuning.cold_segment;
+  return std::max(std::min(rules_.capacity / rules_.threads, tuning.cached_segment_max),
+                  tuning.cached_segment);
+}
+
 void file_chunk::seal() {
   std::vector<segment> cut;
   cut.reserve(segments_.size());
@@ -125,11 +133,7 @@ void file_chunk::seal() {
       rest.direct = rest.direct && rest.size >= tuning.direct_write_min;
     const bool on_disk = rest.direct || (!rules_.writing && !rest.cached);
     bytes_ += rest.size;
-    // Writes to the page cache take turns on the file's lock, so cutting them would gain nothing.
-    const std::size_t step = round_up(on_disk          ? tuning.cold_segment
-                                      : rules_.writing ? rest.size
-                                                       : tuning.cached_segment,
-                                      rest.file->block);
+    const std::size_t step = round_up(longest_call(rest.size, on_disk), rest.file->block);
     while (rest.size != 0) {
       const std::size_t size =
           rest.size <= step ? rest.size : step - rest.offset % rest.file->block;
@@ -142,17 +146,6 @@ void file_chunk::seal() {
     }
   }
   segments_ = std::move(cut);
-}
-
-bool file_chunk::try_pass_moves_to(file_chunk& other) {
-  if (!moves_ || !other.moves_ || other.moves_->bus.flat.empty()) return false;
-  auto flat = std::exchange(moves_->bus.flat, {});
-  if (!moves_->empty()) {
-    moves_->bus.flat = std::move(flat);
-    return false;
-  }
-  for (const piece& part : flat) other.moves_->bus.flat.push_back(part);
-  return true;
 }
 
 void file_chunk::clear() noexcept {

@@ -18,6 +18,7 @@ struct chunk_rules {
   int ordinal;           // of the GPU that does the moves, or cpu_ordinal
   std::size_t capacity;  // of a slot, in whole blocks
   std::size_t total;     // the bytes in the whole transfer
+  std::size_t threads;   // that may copy at once
   bool small;            // so small that asking what is cached would cost more than it could save
   // Whether the system may read into and write from the caller's own memory of that kind.
   bool pageable_in_place;
@@ -63,9 +64,6 @@ class file_chunk : immovable {
   std::size_t payload() const noexcept { return payload_; }  // its bytes in the file, less the gaps
   plan* moves() noexcept { return moves_ ? &*moves_ : nullptr; }
 
-  // Adds its moves to those of another sealed chunk, if they are all flat copies over the bus.
-  bool try_pass_moves_to(file_chunk& other);
-
   // These are known once it is sealed.
   std::size_t segment_count() const noexcept { return segments_.size(); }
   std::size_t segments_on_disk() const noexcept { return on_disk_; }
@@ -85,6 +83,7 @@ class file_chunk : immovable {
     bool in_slot;
   };
 
+  std::size_t longest_call(std::size_t size, bool on_disk) const noexcept;
   bool goes_direct() const noexcept;
   bool joins_last(std::size_t offset) const noexcept;
   std::size_t position_for(std::size_t offset) const noexcept;

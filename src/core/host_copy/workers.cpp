@@ -252,7 +252,8 @@ std::size_t helpers_for(std::size_t bytes) {
 
 void start(crew which) {
   threads();
-  if (pool(which).start() == 0)
+  // The pool stops at the first refusal, which must not cost a job all the other threads too.
+  if (pool(which).start() == 0 && pool(which).start() == 0)
     fail(failure::runtime, "the system refused to start a worker thread");
 }
 

@@ -29,6 +29,7 @@ chunk_rules rules_for(const file_context& with, std::span<const file_piece> piec
           .ordinal = on_gpu(pieces[0].memory_at().kind) ? with.backend.home.ordinal : cpu_ordinal,
           .capacity = std::max<std::size_t>(wanted / block, 4) * block,
           .total = total,
+          .threads = workers::threads(),
           .small = pieces.size() == 1 &&
                    extent_of(pieces[0], pieces[0].file_side()).size() < tuning.threaded_min,
           .pageable_in_place = !with.in_job,
@@ -189,32 +190,9 @@ class file_ring final : private chunk_source, immovable {
     if (halfway_ == submitted_) return false;
     slot& next = slot_of(halfway_);
     if (!(rules_.writing ? moves_done(next) : segments_done(next))) return false;
-    if (!rules_.writing) return start_emptying();
     ++halfway_;
-    start_segments(next);
-    return true;
-  }
-
-  // Starts the moves of the oldest chunk that has been read. The copy engine pauses after each call
-  // and each event, so while a long read comes from the page cache, the chunks go up in groups.
-  bool start_emptying() {
-    const bool grouping = rules_.ordinal != cpu_ordinal && slow_until_ <= halfway_ &&
-                          halfway_ != 0 && depth_ >= 2 * tuning.chunks_at_once;
-    std::size_t end = halfway_ + (grouping ? tuning.chunks_at_once : 1);
-    if (all_cut_) end = std::min(end, submitted_);
-    for (std::size_t i = halfway_; i < end; ++i) {
-      if (i == submitted_ || !segments_done(slot_of(i))) return false;
-    }
-    const std::size_t first = std::exchange(halfway_, end);
-    slot& last = slot_of(end - 1);
-    for (std::size_t i = first; i + 1 < end; ++i) {
-      if (!slot_of(i).chunk.try_pass_moves_to(last.chunk)) start_moves(slot_of(i));
-    }
-    start_moves(last);
-    for (std::size_t i = first; i < end; ++i) {
-      if (last.moved) slot_of(i).moved = last.moved;
-      report(slot_of(i));
-    }
+    rules_.writing ? start_segments(next) : start_moves(next);
+    if (!rules_.writing) report(next);
     return true;
   }
 
