@@ -185,12 +185,13 @@ def files(peers):
 
     with tempfile.TemporaryDirectory() as folder:
         model = Checkpoint(peers, "a model", llama_shapes(), Path(folder, "model"))
-        choices = values_of("cached_segment", 128 * KIB, MIB, 4 * MIB)
+        choices = values_of("cached_segment", 512 * KIB, MIB) | values_of("readers_for_bus", 256)
         choices |= values_of("ring_bytes", 16 * MIB) | values_of("chunk_max", 2 * MIB)
         yield ours(model.loading("cached", {}), "devbuf load_into", **choices)
         yield ours(model.loading_columns(), **choices, **values_of("file_gap_max", 0, 4 * KIB))
         choices = values_of("files_at_once", 4) | values_of("file_stripe", 512 * KIB, 2 * MIB)
         yield ours(model.saving(False), "devbuf, in 8 shards", **choices)
+        yield ours(model.saving(True), **values_of("direct_write_max", MIB, 2 * MIB))
 
         cold = model.loading("cold", {}, warm_up=False, samples=2)
         cold.before += "; evict(paths)"

@@ -107,6 +107,9 @@ inline constexpr std::size_t host_box = 32 * kib;
   /* longer reads gain 10%, and on 16 they would leave threads idle. */                            \
   X(cached_segment, 256 * kib)                                                                     \
   X(cached_segment_max, 1 * mib)                                                                   \
+  /* This many threads read the page cache at the bus's rate. The caller then gains 3% by only */  \
+  /* feeding the GPU. */                                                                           \
+  X(readers_for_bus, 15)                                                                           \
   /* The most in one read that goes to the disk. */                                                \
   X(cold_segment, 1 * mib)                                                                         \
   /* The most in one direct write. At 1 MiB, a virtual disk is 7% slower. */                       \

@@ -53,7 +53,9 @@ class file_ring final : private chunk_source, immovable {
         cache_threads_(rules_.writing ? files_at_once(pieces) + 1
                                       : workers::helpers_for(rules_.total)),
         outermost_(with.rings++ == 0),
-        cancellable_(with.in_job && with.work.touches_pageable()) {}
+        cancellable_(with.in_job && with.work.touches_pageable()),
+        only_feeds_gpu_(rules_.ordinal != cpu_ordinal && rules_.total > tuning.ring_bytes &&
+                        cache_threads_ >= tuning.readers_for_bus) {}
 
   ~file_ring() { --with_.rings; }
 
@@ -217,7 +219,7 @@ class file_ring final : private chunk_source, immovable {
   void wait_for(Condition met) {
     for (backoff waiting(with_.how.stop); !met();) {
       const bool slow = slow_until_ > (rules_.writing ? finished_ : halfway_);
-      const bool helps = (!slow && !cancellable_) || group_->short_handed();
+      const bool helps = (!slow && !cancellable_ && !only_feeds_gpu_) || group_->short_handed();
       if (start_second_half() || finish_next() || (helps && group_->help())) {
         waiting.reset();
       } else if (slow) {
@@ -236,6 +238,7 @@ class file_ring final : private chunk_source, immovable {
   const std::size_t cache_threads_;  // the helpers that work on the page cache can use
   const bool outermost_;             // it is not the reading half of a copy between files
   const bool cancellable_;  // an event loop may be waiting for this thread to notice a cancellation
+  const bool only_feeds_gpu_;  // the file threads fill the bus without this one
   std::array<std::unique_ptr<slot>, most_slots> slots_;
   slot* filling_ = nullptr;
   task_group* group_ = nullptr;
