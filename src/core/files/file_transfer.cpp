@@ -30,6 +30,7 @@ chunk_rules rules_for(const file_context& with, std::span<const file_piece> piec
           .ordinal = on_gpu(pieces[0].memory_at().kind) ? with.backend.home.ordinal : cpu_ordinal,
           .capacity = std::max<std::size_t>(wanted / block, 4) * block,
           .total = total,
+          .threads = workers::threads(),
           .small = pieces.size() == 1 &&
                    extent_of(pieces[0], pieces[0].file_side()).size() < tuning.threaded_min,
           .pageable_in_place = !with.in_job,
@@ -53,7 +54,9 @@ class file_ring final : private chunk_source, immovable {
         cache_threads_(rules_.writing ? files_at_once(pieces) + 1
                                       : workers::helpers_for(rules_.total)),
         outermost_(with.rings++ == 0),
-        cancellable_(with.in_job && with.work.touches_pageable()) {}
+        cancellable_(with.in_job && with.work.touches_pageable()),
+        only_feeds_gpu_(rules_.ordinal != cpu_ordinal && rules_.total > tuning.ring_bytes &&
+                        cache_threads_ >= tuning.readers_for_bus) {}
 
   ~file_ring() { --with_.rings; }
 
@@ -194,31 +197,12 @@ class file_ring final : private chunk_source, immovable {
     if (halfway_ == submitted_) return false;
     slot& next = slot_of(halfway_);
     if (!(rules_.writing ? plan_done(next) : segments_done(next))) return false;
-    if (!rules_.writing) return start_emptying();
     ++halfway_;
-    start_segments(next);
-    return true;
-  }
-
-  // Starts the plan of the oldest chunk that has been read. The copy engine pauses after each call
-  // and each event, so while a long read comes from the page cache, the chunks go up in groups.
-  bool start_emptying() {
-    const bool grouping = rules_.ordinal != cpu_ordinal && slow_until_ <= halfway_ &&
-                          halfway_ != 0 && depth_ >= 2 * tuning.chunks_at_once;
-    std::size_t end = halfway_ + (grouping ? tuning.chunks_at_once : 1);
-    if (all_cut_) end = std::min(end, submitted_);
-    for (std::size_t i = halfway_; i < end; ++i) {
-      if (i == submitted_ || !segments_done(slot_of(i))) return false;
-    }
-    const std::size_t first = std::exchange(halfway_, end);
-    slot& last = slot_of(end - 1);
-    for (std::size_t i = first; i + 1 < end; ++i) {
-      if (!slot_of(i).chunk.try_pass_plan_to(last.chunk)) start_plan(slot_of(i));
-    }
-    start_plan(last);
-    for (std::size_t i = first; i < end; ++i) {
-      if (last.moved) slot_of(i).moved = last.moved;
-      report(slot_of(i));
+    if (rules_.writing) {
+      start_segments(next);
+    } else {
+      start_plan(next);
+      report(next);
     }
     return true;
   }
@@ -245,7 +229,7 @@ class file_ring final : private chunk_source, immovable {
   void wait_for(Condition met) {
     for (backoff waiting(with_.how.stop); !met();) {
       const bool slow = slow_until_ > (rules_.writing ? finished_ : halfway_);
-      const bool helps = (!slow && !cancellable_) || group_->short_handed();
+      const bool helps = (!slow && !cancellable_ && !only_feeds_gpu_) || group_->short_handed();
       if (start_second_half() || finish_next() || (helps && group_->help())) {
         waiting.reset();
       } else if (slow) {
@@ -264,6 +248,7 @@ class file_ring final : private chunk_source, immovable {
   const std::size_t cache_threads_;  // the helpers that work on the page cache can use
   const bool outermost_;             // it is not the reading half of a copy between files
   const bool cancellable_;  // an event loop may be waiting for this thread to notice a cancellation
+  const bool only_feeds_gpu_;  // the file threads fill the bus without this one
   std::array<std::unique_ptr<slot>, most_slots> slots_;
   slot* filling_ = nullptr;
   task_group* group_ = nullptr;
