@@ -5,7 +5,6 @@ import ctypes
 import gc
 import os
 import random
-import re
 import sys
 
 import hypothesis
@@ -29,42 +28,10 @@ if ON_TEST_DRIVER:
 if "DEVBUF_TEST_INSTRUMENTED" in os.environ:
     sys.modules["torch"] = sys.modules["jax"] = None  # too slow there, so their tests are skipped
 
-SLOW = {
-    "test_cancellation_lets_go_of_pageable_memory",
-    "test_concurrent_writes_take_ranges_in_call_order",
-    "test_holds_are_bounded_when_nobody_waits",
-    "test_many_threads_on_one_buffer",
-    "test_stalled_stream_never_blocks_the_loop",
-}
-BEYOND_SANITIZERS = {
-    "test_steady_calls_allocate_nothing": (("asan", "tsan"), "the sanitizer replaces malloc"),
-    "test_workers_start_on_first_need": (("tsan",), "the sanitizer starts a thread of its own"),
-    "test_mpi4py": (("tsan",), "MPI crashes under it, also without devbuf"),
-    "test_dependent_pieces_give_one_of_the_competing_bytes_and_touch_no_other": (
-        ("tsan",),
-        "its pieces race on purpose",
-    ),
-    "test_a_save_that_runs_out_of_descriptors_leaves_nothing_open_or_on_disk": (
-        ("asan",),
-        "UBSan opens a pipe to check an exception's type, and no descriptor is left",
-    ),
-}
-# The major version of qemu, under tools/test-arm. `--64k` takes an older one, so each of these
-# tests runs in one of the two modes.
+# The major version of qemu, under tools/test-arm. `--64k` takes an older one, so a test that one
+# of them cannot run still runs under the other.
 QEMU = int(os.environ.get("DEVBUF_TEST_QEMU", "0"))
-FORKS_AMONG_THREADS = (
-    r"test_each_start_method\[fork\]",
-    r"test_a_child_(stays|does_not)|test_the_worker_of_an_abandoned|test_the_sender_frees",
-    r"test_a_forked_child_reads_its_parents_file",
-    r"test_a_save_is_killed_at_each_step",
-    r"test_every_exit_and_fork_is_clean\[.*fork",
-    r"test_exit_or_fork_is_clean_200_times\[.*fork",
-)
-BEYOND_QEMU = [
-    (range(10, 11), "|".join(FORKS_AMONG_THREADS), "aborts if a forked child starts a thread"),
-    (range(1, 9), "test_what_is_cached_decides", "refuses mincore on pages with no access"),
-    (range(1, 9), "test_a_thousand_rounds|test_trim_gives_back_the_mem", "misreports memory use"),
-]
+RUNS_UNDER = {SANITIZER, "old qemu" if 0 < QEMU < 9 else None}
 _used = set()
 
 
@@ -76,7 +43,6 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "exhaustive: left out by --brief")
     if config.option.examples is None:
         config.option.examples = 10 if config.option.brief else 100
     hypothesis.settings.register_profile(
@@ -98,7 +64,7 @@ def sample_of(items):
             cases[item.path, item.originalname].append(item)
     sample = set()
     for (_, name), each in cases.items():
-        most = 1 if name in SLOW else 3
+        most = 1 if each[0].get_closest_marker("one_case") else 3
         sample.update(random.Random(name).sample(each, min(most, len(each))))
     return sample
 
@@ -109,12 +75,13 @@ def pytest_collection_modifyitems(config, items):
         config.hook.pytest_deselected(items=[item for item in items if item not in kept])
         items[:] = [item for item in items if item in kept]
     for item in items:
-        sanitizers, reason = BEYOND_SANITIZERS.get(item.originalname, ((), ""))
-        if SANITIZER in sanitizers:
-            item.add_marker(pytest.mark.skip(reason=reason))
-        for versions, names, limit in BEYOND_QEMU:
-            if QEMU in versions and re.match(names, item.name):
-                item.add_marker(pytest.mark.skip(reason=f"qemu {QEMU} {limit}"))
+        for mark in item.iter_markers("skip_under"):
+            if RUNS_UNDER.intersection(mark.args):
+                item.add_marker(pytest.mark.skip(**mark.kwargs))
+        if QEMU == 10 and item.get_closest_marker("forks_among_threads"):
+            item.add_marker(
+                pytest.mark.skip(reason="qemu aborts if a forked child starts a thread")
+            )
 
 
 def pytest_collection_finish():

@@ -72,8 +72,8 @@ else:
             module = __import__(self.module, fromlist=["_"])
             return getattr(module, self.member) if self.member else module
 
-    # A module-level __getattr__ would be shorter. But then Python does not speed up the look-up of
-    # any name here, and without a GIL the threads that call one function fight over its count.
+    # With a module-level __getattr__ in its place, threads on free-threaded Python would contend
+    # for the reference count of each function that they look up here.
     class _Package(type(_sys)):
         aio = _OnFirstUse("devbuf.aio")
         safetensors = _OnFirstUse("devbuf.safetensors")

@@ -101,6 +101,7 @@ def test_many_loops_await_one_stream_without_polling(driver, gpu):
 
 @pytest.mark.parametrize("size", [100, 3 * MIB])
 @pytest.mark.parametrize("piece_kind", ["host", "pinned", "device"])
+@pytest.mark.one_case
 def test_concurrent_writes_take_ranges_in_call_order(run, device, kind, size, piece_kind):
     messages = [[noise(size, i), b"", noise(7, i)] for i in range(4)]
     expected = b"".join(map(b"".join, messages))
@@ -182,6 +183,7 @@ def test_one_completion_and_one_suspension_for_a_write(run, driver, gpu, kind, f
     assert buffer.tobytes() == b"".join(noise(frame, i) for i in range(256))
 
 
+@pytest.mark.one_case
 def test_stalled_stream_never_blocks_the_loop(run, gpu, any_stream):
     data, back = bytearray(noise(40 * MIB)), bytearray(40 * MIB)
     buffer, other = zeros(len(data), gpu), zeros(len(data), gpu)
@@ -203,6 +205,7 @@ def test_stalled_stream_never_blocks_the_loop(run, gpu, any_stream):
         assert back == data and not is_exported(data) and not is_exported(back)
 
 
+@pytest.mark.long
 def test_huge_write_of_mixed_pieces_then_thousands_of_medium_ones(gpu):
     data = noise(MIB)
     sources = [holding(data, gpu, "pinned"), holding(data, gpu), memoryview(data)]
@@ -331,6 +334,7 @@ def test_second_loop_awaits_what_a_closed_one_gave_up_on(run, gpu, any_stream, s
 
 
 @pytest.mark.parametrize("when", ["queued", "running", "over"])
+@pytest.mark.one_case
 def test_cancellation_lets_go_of_pageable_memory(run, device, when):
     buffer, stream = holding(b"\7" * (32 * MIB), device), devbuf.Stream(device)
 

@@ -132,6 +132,7 @@ def test_batch_reads_its_sources_in_stream_order(gpu, any_stream, kind, count):
 
 
 @pytest.mark.parametrize("size", [10, 40 * KIB])
+@pytest.mark.skip_under("tsan", reason="its pieces race on purpose")
 def test_dependent_pieces_give_one_of_the_competing_bytes_and_touch_no_other(device, kind, size):
     buffer = holding(b"".join(bytes([i]) * size for i in range(9)), device, kind)
 

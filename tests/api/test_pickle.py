@@ -194,12 +194,14 @@ def test_an_arrays_load_says_what_is_wrong(version, layout, message):
         devbuf.Array._load(version, (4, "cpu", "host", False), layout, b"abcd")
 
 
+@pytest.mark.starts_programs
 def test_multiprocessing_carries_a_buffer(device):
     buffer = holding(DATA, device)
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         assert facts(pool.submit(copy.copy, buffer).result()) == facts(buffer)
 
 
+@pytest.mark.starts_programs
 def test_dask_carries_a_buffer(device):
     pytest.importorskip("distributed")
     code = """

@@ -7,7 +7,7 @@ import pytest
 
 import devbuf
 from devbuf import safetensors
-from devbuf._model_demo import demonstrate_model, is_model
+from devbuf._cli.model_demo import demonstrate_model, is_model
 from support.checkpoints import INDEX, encoded, facts, small_model, write_shards
 
 MODEL, OTHER = small_model(), small_model(seed=9)

@@ -12,6 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from devbuf import safetensors
+from devbuf._checkpoints import loading
 from support import MIB, eventually, output_of, zeros
 from support.checkpoints import encoded, facts, small_model, tensor, write_shards
 from support.conversions import converted, read, typed
@@ -79,7 +80,7 @@ def test_each_loaded_array_is_freed_by_itself(tmp_path, gpu, driver):
 
 
 def test_a_load_in_several_groups_reports_its_progress(tmp_path, device, monkeypatch):
-    monkeypatch.setattr(safetensors._load, "FIRST_GROUP_BYTES", 1000)
+    monkeypatch.setattr(loading, "FIRST_GROUP_BYTES", 1000)
     model = {str(i): tensor("int16", 50 * i, i, seed=i) for i in range(40)}
     (tmp_path / "a").write_bytes(encoded(model))
     reports, total = [], sum(it.nbytes for it in model.values())
@@ -95,9 +96,9 @@ def test_a_load_in_several_groups_reports_its_progress(tmp_path, device, monkeyp
 @pytest.mark.parametrize("later", ["threading.Timer(0.2, load).start()", "atexit.register(load)"])
 def test_a_load_after_the_main_thread_has_ended(path, later):
     script = f"""
-        import atexit, threading, devbuf
+        import atexit, threading, devbuf.safetensors
         def load():
-            devbuf.safetensors._load.FIRST_GROUP_BYTES = 1
+            devbuf._checkpoints.loading.FIRST_GROUP_BYTES = 1
             print(*devbuf.safetensors.load({str(path)!r}, "cpu"))
         {later}
     """
@@ -206,7 +207,7 @@ def test_tied_weights(path, device):
 def test_tied_names_that_are_both_stored_must_be_equal(
     tmp_path, device, monkeypatch, shape, head_type
 ):
-    monkeypatch.setattr(safetensors._load, "COMPARED_AT_ONCE", 168, raising=False)
+    monkeypatch.setattr(loading, "COMPARED_AT_ONCE", 168)
     path, embed = tmp_path / "a", tensor("float32", *shape, seed=1)
     dsts = blank({"other": MODEL["steps"], "embed": embed}, device)
     tied = dsts | {"head": dsts["embed"]}

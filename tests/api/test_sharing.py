@@ -225,7 +225,9 @@ def test_a_pool_works_on_each_kind_in_place(device):
             assert pool.submit(shared, DATA, device, kind).result().tobytes() == DATA
 
 
-@pytest.mark.parametrize("method", ["fork", "forkserver", "spawn"])
+@pytest.mark.parametrize(
+    "method", [pytest.param("fork", marks=pytest.mark.forks_among_threads), "forkserver", "spawn"]
+)
 def test_each_start_method(method):
     assert output_of(f"from support.sharing import hand_over_by; hand_over_by({method!r})") == ""
 
@@ -239,6 +241,7 @@ def test_a_worker_that_ends_finishes_the_answer_that_it_has_begun():
     worker.join()
 
 
+@pytest.mark.starts_programs
 def test_a_data_loader_carries_buffers():
     pytest.importorskip("torch")
     code = """

@@ -35,6 +35,8 @@ def test_hashlib_sees_queued_work(device, kind):
     assert hashlib.sha256(buffer).digest() == hashlib.sha256(DATA).digest()
 
 
+@pytest.mark.starts_programs
+@pytest.mark.skip_under("tsan", reason="MPI crashes under it, also without devbuf")
 def test_mpi4py(device, kind):
     pytest.importorskip("mpi4py")
     code = f"""

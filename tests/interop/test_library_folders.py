@@ -5,7 +5,7 @@ import runpy
 import pytest
 
 import devbuf
-from devbuf._model_demo import demonstrate_model
+from devbuf._cli.model_demo import demonstrate_model
 from support import ROOT
 
 torch = pytest.importorskip("torch")

@@ -119,6 +119,7 @@ def test_shards_are_renamed_fused_and_lose_no_remainder(device, tmp_path, ranks)
         assert facts(parameters) == facts(expected)
 
 
+@pytest.mark.starts_programs
 def test_two_mpi4py_ranks_each_load_their_share(device, tmp_path):
     pytest.importorskip("mpi4py")
     launcher = shutil.which("mpiexec", path=f"{sys.prefix}/bin:{os.environ['PATH']}")

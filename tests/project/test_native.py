@@ -22,6 +22,7 @@ def test_unit_tests(build):
 
 
 @pytest.mark.parametrize("where", ["cpu", "cuda"])
+@pytest.mark.skip_under("asan", "tsan", reason="the sanitizer replaces malloc")
 def test_steady_calls_allocate_nothing(driver, build, where):
     code = """
         import ctypes, itertools, devbuf

@@ -47,6 +47,7 @@ def members_of(cls):
 PUBLIC = dict(public_objects())
 
 
+@pytest.mark.starts_programs
 def test_stubtest_agrees_with_the_extension(tmp_path):
     pytest.importorskip("mypy")
     (tmp_path / "allowed").write_text("".join(f".*\\.{name}\n" for name in UNNAMED_SLOTS))

@@ -136,6 +136,7 @@ def test_direct_is_an_error_where_it_is_refused(disk, device):
 
 
 @on_faulty_disk
+@pytest.mark.skip_under("old qemu", reason="it refuses mincore on pages with no access")
 def test_what_is_cached_decides_the_route(disk, device):
     data, path = large(8), disk / "a"
     memory = zeros(len(data), device)
@@ -185,6 +186,7 @@ def test_a_transposed_file_is_passed_over_once_whatever_the_other_rows(disk, dev
 
 
 @on_faulty_disk
+@pytest.mark.long
 def test_a_stalled_disk_holds_up_nothing_else(disk, device):
     data = large(40)
     file = file_of(disk / "a", data)
@@ -318,6 +320,7 @@ def test_flush_syncs_and_raises_its_failure(disk, device):
 
 
 @on_faulty_disk
+@pytest.mark.long
 def test_ctrl_c_ends_a_transfer(disk, device):
     data = large(64)
     file, memory = (
@@ -415,6 +418,7 @@ def test_memory_does_not_grow_with_the_file(device, tmp_path):
 
 
 @pytest.mark.skipif(bool(SANITIZER), reason="its locks do not survive a fork among threads")
+@pytest.mark.forks_among_threads
 def test_a_forked_child_reads_its_parents_file(tmp_path):
     (tmp_path / "a").write_bytes(large(8))
     code = f"""

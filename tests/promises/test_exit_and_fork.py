@@ -306,7 +306,9 @@ def failures(cases, device):
 
 
 @pytest.mark.timeout(300)  # on a real GPU, each of its many processes takes seconds to start
-@pytest.mark.parametrize("kind", ["exit", "fork"])
+@pytest.mark.parametrize(
+    "kind", ["exit", pytest.param("fork", marks=pytest.mark.forks_among_threads)]
+)
 def test_every_exit_and_fork_is_clean(device, kind):
     if kind == "fork" and SANITIZER:
         pytest.skip("the sanitizers' own locks do not survive a fork among threads")
@@ -315,7 +317,10 @@ def test_every_exit_and_fork_is_clean(device, kind):
 
 
 @slow
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(
+    "case",
+    [pytest.param(it, marks=[pytest.mark.forks_among_threads] * ("fork" in it)) for it in CASES],
+)
 def test_exit_or_fork_is_clean_200_times(device, case):
     if case not in cases_for(device):
         pytest.skip(f"does not apply to {device} here")

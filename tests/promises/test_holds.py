@@ -154,6 +154,7 @@ def test_dropped_stream_keeps_its_holds(gpu):
     assert buffer.tobytes() == b"\7" * 64
 
 
+@pytest.mark.one_case
 def test_holds_are_bounded_when_nobody_waits(gpu, any_stream):
     array = CudaArray(zeros(4, gpu))
     most = 0
@@ -213,6 +214,7 @@ def test_queued_work_does_not_hold_an_unheld_array(gpu, any_stream, keep):
         "numpy.from_dlpack(devbuf.Array(last))",
     ],
 )
+@pytest.mark.long
 def test_long_chain_is_dropped_without_recursion(link):
     if "dlpack" in link and np.lib.NumpyVersion(np.__version__) < "2.1.0":
         pytest.skip("this NumPy cannot take its own imports back by DLPack")

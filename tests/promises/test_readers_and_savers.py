@@ -181,6 +181,7 @@ def kill_at_each_step(path, sharded):
 
 
 @pytest.mark.skipif(bool(SANITIZER), reason="its locks do not survive a fork among threads")
+@pytest.mark.forks_among_threads
 def test_a_save_is_killed_at_each_step_and_the_next_clears_up(tmp_path):
     script = f"""
         import pathlib, runpy

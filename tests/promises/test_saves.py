@@ -91,6 +91,7 @@ def test_each_thing_is_durable_before_what_depends_on_it(disk, device):
 @pytest.mark.skipif(bool(SANITIZER), reason="its locks do not survive a fork among threads")
 @pytest.mark.parametrize("device", ["cpu"], indirect=True)
 @on_faulty_disk
+@pytest.mark.forks_among_threads
 def test_a_save_is_killed_at_each_step(disk, device):
     for form, first in itertools.product(FORMS, [True, False]):
         path = disk / f"{len(form)} {first}"
@@ -145,6 +146,7 @@ def test_ctrl_c_in_a_save_leaves_the_old_checkpoint(tmp_path):
     assert stored(tmp_path / "a") == facts(OLD) and os.listdir(tmp_path) == ["a"]
 
 
+@pytest.mark.skip_under("asan", reason="UBSan needs a descriptor to check an exception's type")
 def test_a_save_that_runs_out_of_descriptors_leaves_nothing_open_or_on_disk(tmp_path):
     script = f"""
         import os, resource

@@ -55,6 +55,7 @@ def ends_well(*program):
         "abandon_one_queue_of_two",
     ],
 )
+@pytest.mark.forks_among_threads
 def test_a_child_stays_until_its_handles_are_received(program):
     ends_well(program)
 
@@ -62,6 +63,7 @@ def test_a_child_stays_until_its_handles_are_received(program):
 @pytest.mark.parametrize(
     "program", ["never_read", "die_without_reading", "abandon_a_queue", "terminate_a_pool"]
 )
+@pytest.mark.forks_among_threads
 def test_a_child_does_not_stay_for_handles_that_nobody_will_receive(program):
     ends_well(program)
 
@@ -69,6 +71,7 @@ def test_a_child_does_not_stay_for_handles_that_nobody_will_receive(program):
 @pytest.mark.parametrize(
     "program", ["join_before_reading fork", "join_before_reading spawn", "end_without_reading"]
 )
+@pytest.mark.forks_among_threads
 def test_a_child_does_not_keep_a_parent_waiting_that_only_joins_it(program):
     if SANITIZER == "tsan":
         pytest.skip("the sanitizer has a thread that is always at work")
@@ -80,15 +83,19 @@ def test_a_child_does_not_keep_a_parent_waiting_that_only_joins_it(program):
     ends_well(*program.split())
 
 
+@pytest.mark.starts_programs
+@pytest.mark.forks_among_threads
 def test_the_worker_of_an_abandoned_data_loader_ends_by_itself():
     pytest.importorskip("torch")
     ends_well("abandon_a_data_loader")
 
 
+@pytest.mark.forks_among_threads
 def test_the_sender_frees_what_a_pool_never_received():
     ends_well("leave_a_pool_with_tasks_queued")
 
 
+@pytest.mark.skip_under("old qemu", reason="it misreports memory use")
 def test_a_thousand_rounds_leave_both_sides_as_they_were(device):
     code = """
         import multiprocessing, devbuf

@@ -184,6 +184,7 @@ THREADS = """
 """
 
 
+@pytest.mark.skip_under("tsan", reason="the sanitizer starts a thread of its own")
 def test_workers_start_on_first_need():
     assert output_of(THREADS.format(""), DEVBUF_THREADS="5") == "0 4"
 

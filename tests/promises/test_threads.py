@@ -154,6 +154,7 @@ def test_completions_need_no_gil_and_driver_calls_give_it_up(gpu):
 
 
 @pytest.mark.parametrize("streams", ["none", "shared", "one each"])
+@pytest.mark.one_case
 def test_many_threads_on_one_buffer(device, streams):
     size = 300_000
     buffer, common = zeros(16 * size, device), devbuf.Stream(device)
@@ -293,6 +294,7 @@ def test_signal_handler_cannot_deadlock_on_the_interrupted_stream(gpu):
 
 
 @pytest.mark.parametrize("direction", ["upload", "download"])
+@pytest.mark.long
 def test_ctrl_c_ends_a_long_staged_copy_that_is_making_progress(gpu, direction):
     size, stream = 256 * MIB, devbuf.Stream(gpu)
     buffer, host = devbuf.Buffer(size, gpu), bytearray(size)
@@ -320,6 +322,7 @@ def test_ctrl_c_ends_a_long_staged_copy_that_is_making_progress(gpu, direction):
 
 
 @pytest.mark.parametrize("forwards", [False, True])
+@pytest.mark.long
 def test_ctrl_c_ends_a_long_move_within_one_array(forwards):
     array = np.zeros(256 * MIB, "u1")
     array[[1, -2]] = 1

@@ -111,6 +111,7 @@ def test_layers_that_all_differ_cost_no_more_memory_than_a_batch():
     assert right == "True" and (SANITIZER or int(per_layer) < 2000)
 
 
+@pytest.mark.skip_under("old qemu", reason="it misreports memory use")
 def test_trim_gives_back_the_memory_of_a_long_batch():
     if SANITIZER:
         pytest.skip("the sanitizer replaces malloc")

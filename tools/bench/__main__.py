@@ -8,8 +8,8 @@ from pathlib import Path
 from groups import ANYWHERE, GROUPS, JOBS, LAYOUTS, ON_GPU
 from peers import Peers
 
-from devbuf._bench.harness import Case
-from devbuf._bench.report import report
+from devbuf._cli.harness import Case
+from devbuf._cli.report import report
 
 
 def chosen(peers, options):

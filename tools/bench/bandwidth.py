@@ -7,9 +7,9 @@ import numpy as np
 from peers import noise
 
 import devbuf
-from devbuf._bench import cases
-from devbuf._bench.cases import GIB, MIB
-from devbuf._bench.harness import Case
+from devbuf._cli import cases
+from devbuf._cli.cases import GIB, MIB
+from devbuf._cli.harness import Case
 
 
 def beside_c(case):

@@ -6,8 +6,8 @@ import numpy as np
 from peers import contents, noise
 
 import devbuf
-from devbuf._bench.cases import BATCH, KIB, pair_case, size_name, writing
-from devbuf._bench.harness import Case
+from devbuf._cli.cases import BATCH, KIB, pair_case, size_name, writing
+from devbuf._cli.harness import Case
 
 LOOP = "for a, b in zip(dsts, srcs): devbuf.copy(a, b, stream=s)"
 

@@ -12,8 +12,8 @@ import numpy as np
 from peers import contents, noise
 
 import devbuf
-from devbuf._bench.cases import BURST, MIB, writing
-from devbuf._bench.harness import Case, summarise
+from devbuf._cli.cases import BURST, MIB, writing
+from devbuf._cli.harness import Case, summarise
 
 
 def small_case(name, names, sides, expected):

@@ -8,7 +8,7 @@ import numpy as np
 from peers import compiled
 
 import devbuf
-from devbuf._bench.cases import MIB
+from devbuf._cli.cases import MIB
 
 
 def llama_shapes(width=2560, inner=6912, layers=26, words=32000):

@@ -33,7 +33,7 @@ class Build:
         self.groups = importlib.import_module("groups").GROUPS
         self.peers = importlib.import_module("peers").Peers(options)
         sys.path.remove(str(folder))
-        self.harness = sys.modules["devbuf._bench.harness"]
+        self.harness = sys.modules["devbuf._cli.harness"]
         self.modules = our_modules()
 
     def activate(self):

@@ -13,7 +13,7 @@ import pending
 import prepared
 import sweeps
 
-from devbuf._bench.cases import counts
+from devbuf._cli.cases import counts
 
 ANYWHERE = {"cpu": calls.cpu, "import": calls.imports, "threads": calls.threads}
 ON_GPU = {

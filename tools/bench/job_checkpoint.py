@@ -28,8 +28,8 @@ from checkpoint_files import (
 from peers import HERE, example
 
 import devbuf
-from devbuf._bench.cases import GIB, KIB, MIB
-from devbuf._bench.harness import Case, library_of, summarise
+from devbuf._cli.cases import GIB, KIB, MIB
+from devbuf._cli.harness import Case, library_of, summarise
 
 
 class Checkpoint:

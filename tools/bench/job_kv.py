@@ -8,8 +8,8 @@ import numpy as np
 from peers import example
 
 import devbuf
-from devbuf._bench.cases import KIB, size_name
-from devbuf._bench.harness import library_of, summarise
+from devbuf._cli.cases import KIB, size_name
+from devbuf._cli.harness import library_of, summarise
 from devbuf._native import _tune
 
 BLOCKS, MOVED = 2048, 512

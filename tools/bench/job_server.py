@@ -14,7 +14,7 @@ from messages import SIZE, STREAMS, TASKS, make_frames, senders
 from peers import example
 
 import devbuf
-from devbuf._bench.harness import summarise
+from devbuf._cli.harness import summarise
 
 server = example("server")
 EACH = 20

@@ -15,8 +15,8 @@ from checkpoint_files import many_shapes, random_tensors
 from peers import example
 
 import devbuf
-from devbuf._bench.cases import GIB, MIB
-from devbuf._bench.harness import Case
+from devbuf._cli.cases import GIB, MIB
+from devbuf._cli.harness import Case
 
 TAIL = b"the last bytes.."
 

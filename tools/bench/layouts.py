@@ -3,7 +3,7 @@
 import time
 
 import devbuf
-from devbuf._bench.harness import Case
+from devbuf._cli.harness import Case
 
 # The source's shape and type, and the order of its axes in the destination.
 PERMUTATIONS = {

@@ -11,8 +11,8 @@ from peers import contents, noise
 
 import devbuf
 import devbuf.aio
-from devbuf._bench.cases import GIB, KIB, MIB
-from devbuf._bench.harness import summarise
+from devbuf._cli.cases import GIB, KIB, MIB
+from devbuf._cli.harness import summarise
 
 FRAMES = [256] * 192 + [8 * KIB] * 56 + [256 * KIB] * 8
 SIZE = sum(FRAMES)

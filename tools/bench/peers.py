@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 import devbuf
-from devbuf._bench import cases, peers
+from devbuf._cli import cases, peers
 
 HERE = Path(__file__).resolve().parent
 

@@ -8,7 +8,7 @@ import timeit
 import numpy as np
 
 import devbuf
-from devbuf._bench.harness import summarise
+from devbuf._cli.harness import summarise
 
 
 @contextlib.contextmanager

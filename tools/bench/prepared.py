@@ -8,8 +8,8 @@ import numpy as np
 from peers import contents, example, noise
 
 import devbuf
-from devbuf._bench.cases import BATCH, BURST, pair_case, writing
-from devbuf._bench.harness import Case
+from devbuf._cli.cases import BATCH, BURST, pair_case, writing
+from devbuf._cli.harness import Case
 
 FOREACH = "torch._foreach_copy_(t_dsts, t_srcs, True)"
 

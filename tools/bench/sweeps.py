@@ -12,8 +12,8 @@ from layouts import IMAGES, PERMUTATIONS, copy_case, memory_for
 from peers import noise
 
 import devbuf
-from devbuf._bench.cases import BATCH, GIB, KIB, MIB, holds, pair_case, size_name
-from devbuf._bench.harness import Case
+from devbuf._cli.cases import BATCH, GIB, KIB, MIB, holds, pair_case, size_name
+from devbuf._cli.harness import Case
 
 NEVER = 1 << 62
 

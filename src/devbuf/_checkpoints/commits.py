@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NoReturn
 
+from devbuf import Buffer
 from devbuf._checkpoints import folders
 from devbuf._checkpoints.access import inherit_access
 from devbuf._checkpoints.drafts import (
@@ -25,7 +26,6 @@ from devbuf._checkpoints.drafts import (
 )
 from devbuf._checkpoints.index import EXTENSION as INDEX_EXTENSION
 from devbuf._checkpoints.index import Index, encode_index, is_index
-from devbuf._native import Buffer
 
 # The lock is not on the checkpoint's own folder, which `flock ckpt/ python train.py` holds.
 LOCK = ".devbuf-lock"

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import os
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
-from devbuf._native import Buffer, copy_batch
+from devbuf import Buffer, copy_batch
 
 SAMPLE_BYTES = 4096
 MOST_ATTEMPTS = 100
@@ -30,7 +32,7 @@ class HeldFile:
     """A file that is open for reading, so that no other file can get its inode number."""
 
     def __init__(self, path: Path) -> None:
-        self._path = path.absolute()
+        self.path, self._absolute = path, path.absolute()
         for _ in range(MOST_ATTEMPTS):
             self._stamp = stamp_of(path)
             self.buffer = Buffer.open(path)
@@ -46,7 +48,7 @@ class HeldFile:
 
     def is_current(self) -> bool:
         """Whether the path still leads to this file, and nothing has written to it."""
-        return stamp_of(self._path) == self._stamp
+        return stamp_of(self._absolute) == self._stamp
 
     def check_intact(self) -> None:
         """A file that was only replaced or deleted is intact, since we still have the old one.
@@ -55,6 +57,16 @@ class HeldFile:
         clock, or to a file that has been renamed.
         """
         same_start = self._read_sample() == self._sample
-        old, new = self._stamp, stamp_of(self._path)
+        old, new = self._stamp, stamp_of(self._absolute)
         if not same_start or (old and new and old[:2] == new[:2] and old != new):
-            raise refuse_changing(self._path)
+            raise refuse_changing(self._absolute)
+
+
+@contextlib.contextmanager
+def kept_intact(files: Collection[HeldFile]) -> Iterator[None]:
+    """Raises if a file is overwritten before or during the block, which outdates its header."""
+    for file in files:
+        file.check_intact()
+    yield
+    for file in files:
+        file.check_intact()

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path, PurePosixPath
 
 from devbuf._checkpoints.held_file import HeldFile
-from devbuf._checkpoints.strict_json import as_dict, parse_json
+from devbuf._checkpoints.strict_json import as_dict, parse_index
 
 EXTENSION = ".index.json"
 MOST_BYTES = 100_000_000
@@ -32,9 +32,12 @@ class Index:
             self.shard_of, self.metadata = _parse(self.file.buffer.tobytes())
         except ValueError as problem:
             raise ValueError(f"{path}: {problem}") from None
+        self.names_in: dict[str, set[str]] = {shard: set() for shard in set(self.shard_of.values())}
+        for name, shard in self.shard_of.items():
+            self.names_in[shard].add(name)
 
     def shards(self) -> set[str]:
-        return set(map(os.path.normpath, set(self.shard_of.values())))
+        return set(map(os.path.normpath, self.names_in))
 
     def is_stale(self) -> bool:
         """Whether all its shards are gone, as save_pretrained of one file over shards leaves it."""
@@ -46,7 +49,7 @@ class Index:
 def _parse(data: bytes) -> tuple[dict[str, str], dict[str, str]]:
     if data.startswith(LFS_POINTER):
         raise ValueError(LFS_REMEDY)
-    index = parse_json(data.decode(json.detect_encoding(data)).encode())
+    index = parse_index(data)
     if "weight_map" not in index:
         raise ValueError("it has no weight_map")
     shard_of: dict[str, str] = as_dict(index["weight_map"], "its weight_map")

@@ -14,11 +14,7 @@ _DEPTH_CHANGES = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 
 def parse_json(text: bytes) -> dict[str, Any]:
     """Refuses deep nesting, a key that an object has twice, and anything but an object."""
-    structure = _structure_of(text)
-    # The parser recurses, and under a raised recursion limit it could overflow the stack.
-    steps = memoryview(structure.translate(_DEPTH_CHANGES, b":")).cast("b")
-    if MOST_NESTING + 1 in itertools.accumulate(steps):
-        raise ValueError(f"its JSON is nested more than {MOST_NESTING} deep")
+    structure = _checked_structure(text)
     try:
         parsed = json.loads(text.decode())
         # Each key has a colon. A hook would triple the time, so it runs only if a key is missing
@@ -32,18 +28,34 @@ def parse_json(text: bytes) -> dict[str, Any]:
     return as_dict(parsed, "its JSON")
 
 
-def _structure_of(text: bytes) -> bytes:
+def parse_index(data: bytes) -> dict[str, Any]:
+    """Refuses what parse_json() does. An editor may have saved an index in any Unicode encoding."""
+    _checked_structure(data.replace(b"\0", b""))
+    try:
+        parsed = json.loads(data, object_pairs_hook=_refuse_repeats)
+    except (ValueError, RecursionError) as problem:
+        raise ValueError(f"its JSON is damaged: {problem}") from None
+    return as_dict(parsed, "its JSON")
+
+
+def _checked_structure(text: bytes) -> bytes:
     """The brackets, braces and colons that are outside strings."""
     if b"\\" in text:
         text = text.replace(b"\\\\", b"").replace(b'\\"', b"")
     marks = text.translate(None, _NOT_STRUCTURE).replace(b'""', b"")
-    return b"".join(marks.split(b'"')[::2])
+    structure = b"".join(marks.split(b'"')[::2])
+    # The parser recurses, and under a raised recursion limit it could overflow the stack.
+    steps = memoryview(structure.translate(_DEPTH_CHANGES, b":")).cast("b")
+    if MOST_NESTING + 1 in itertools.accumulate(steps):
+        raise ValueError(f"its JSON is nested more than {MOST_NESTING} deep")
+    return structure
 
 
-def _refuse_repeats(pairs: list[tuple[str, object]]) -> None:
-    if len(dict(pairs)) != len(pairs):
+def _refuse_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:
+    if len(unique := dict(pairs)) != len(pairs):
         name, _ = Counter(name for name, _ in pairs).most_common(1)[0]
         raise ValueError(f"it has {name!r} twice")
+    return unique
 
 
 def as_dict(value: object, what: str) -> dict[str, Any]:

@@ -1,7 +1,6 @@
 """Loads and saves .safetensors checkpoints, straight between the files and any memory."""
 
-from devbuf.safetensors._checkpoint import Checkpoint, open
-from devbuf.safetensors._load import load, load_into
+from devbuf.safetensors._checkpoint import Checkpoint, load, load_into, open
 from devbuf.safetensors._save import save
 
 __all__ = ["Checkpoint", "load", "load_into", "open", "save"]

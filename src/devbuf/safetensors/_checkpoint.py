@@ -1,24 +1,21 @@
-"""Opens a checkpoint: one file, or the shards of an index."""
+"""Opens and loads a checkpoint: one file, or the shards of an index."""
 
 from __future__ import annotations
 
-import contextlib
-import weakref
-from collections.abc import Collection, Iterable, Iterator, Mapping
-from pathlib import Path
+from collections.abc import Iterator, Mapping
+from typing import Union
 
+from devbuf import Array, Device, default_device
 from devbuf._checkpoints.folders import find_model
-from devbuf._checkpoints.held_file import MOST_ATTEMPTS, HeldFile, refuse_changing
-from devbuf._checkpoints.index import Index, is_index
+from devbuf._checkpoints.held_file import HeldFile
+from devbuf._checkpoints.loading import load_existing, load_new
 from devbuf._checkpoints.paths import StrPath, as_path, check_finished, check_not_hub_id
-from devbuf._native import Array, Buffer
+from devbuf._checkpoints.stored import Stored, open_files
+from devbuf._checkpoints.tensors import Progress, check_mapping
 from devbuf.safetensors import _header
 
 EXTENSION = ".safetensors"
-
-# The file of each tensor that a Checkpoint has given out. The key is the tensor's Buffer, which is
-# the `obj` of all its views, and which outlives the Checkpoint if they do.
-_file_of: weakref.WeakKeyDictionary[Buffer, HeldFile] = weakref.WeakKeyDictionary()
+Source = Union[StrPath, Mapping[str, object]]
 
 
 class Checkpoint(Mapping[str, Array]):
@@ -32,60 +29,29 @@ class Checkpoint(Mapping[str, Array]):
         path = as_path(source, "source")
         check_not_hub_id(path, EXTENSION)
         self.path = find_model(path, EXTENSION) if path.is_dir() else path
-        self._tensors: dict[str, Array] | None = {}
-        self._files: dict[str, HeldFile] = {}  # by their names in the index
-        self._shard_of: dict[str, str] = {}
-        self._absent: set[str] = set()  # what the index puts in a shard that lacks it
-        if is_index(self.path.name):
-            self._read_shards(*_open_shards(self.path))
-        else:
-            self._files[""] = HeldFile(self.path)
-            self._tensors, self.metadata = _read_file(self.path, self._files[""])
-
-    def _read_shards(self, index: Index, files: dict[str, HeldFile]) -> None:
-        """The index decides which shard each tensor comes from, and which are left out."""
-        self._files, self._shard_of, self.metadata = files, index.shard_of, index.metadata
-        promised: dict[str, set[str]] = {shard: set() for shard in files}
-        for name, shard in index.shard_of.items():
-            promised[shard].add(name)
-        for shard, names in promised.items():
-            found, strings = _read_file(self.path.parent / shard, files[shard])
-            if found.keys() != names:
-                self._absent |= names - found.keys()
-                found = {name: it for name, it in found.items() if name in names}
-            self._open_tensors().update(found)
+        stored = open_files(self.path)
+        self.metadata = stored.index.metadata if stored.index else {}
+        for shard, file in stored.files.items():
+            found, strings = _read_file(file)
+            stored.add(shard, found)
             self.metadata = {**strings, **self.metadata}
-
-    def _check_stored(self, needed: Iterable[str]) -> None:
-        if self._absent and (absent := self._absent.intersection(needed)):
-            name = min(absent)
-            raise ValueError(
-                f"{self.path} puts tensor {name!r} in {self._shard_of[name]}, which lacks it;"
-                " download the model again, or load only the other tensors"
-            )
-
-    def _open_tensors(self) -> dict[str, Array]:
-        if self._tensors is None:
-            raise ValueError(f"the checkpoint {self.path} is closed")
-        return self._tensors
+        self._stored: Stored | None = stored
 
     def __getitem__(self, name: str) -> Array:
         """An Array over the tensor's bytes in the file."""
-        array = self._open_tensors()[name]
-        _file_of[array.obj] = self._files[self._shard_of.get(name, "")]
-        return array
+        return stored_in(self).give_out(name)
 
     def __iter__(self) -> Iterator[str]:
         """The names."""
-        return iter(self._open_tensors())
+        return iter(stored_in(self).tensors)
 
     def __len__(self) -> int:
         """The number of tensors."""
-        return len(self._open_tensors())
+        return len(stored_in(self).tensors)
 
     def close(self) -> None:
         """Gives up the files. Each stays open for as long as an Array over it lives."""
-        self._tensors, self._files = None, {}
+        self._stored = None
 
     def __enter__(self) -> Checkpoint:
         """Returns the Checkpoint."""
@@ -96,7 +62,7 @@ class Checkpoint(Mapping[str, Array]):
         self.close()
 
     def __repr__(self) -> str:
-        state = "closed" if self._tensors is None else f"{len(self._tensors)} tensors"
+        state = "closed" if self._stored is None else f"{len(self)} tensors"
         return f"<devbuf.safetensors.Checkpoint {str(self.path)!r}, {state}>"
 
 
@@ -105,56 +71,52 @@ def open(source: StrPath) -> Checkpoint:
     return Checkpoint(source)
 
 
-def files_under(arrays: Iterable[Array]) -> set[HeldFile]:
-    """The files of those arrays that are views of some Checkpoint's tensors."""
-    if not _file_of:
-        return set()
-    owners = (it.obj for it in arrays)
-    return {_file_of[it] for it in owners if type(it) is Buffer and it in _file_of}
+def load(source: Source, device: object = None, *, progress: Progress = None) -> dict[str, Array]:
+    """Reads every tensor into a new Array on the device. Any framework takes those by DLPack.
+
+    `source` is what open() takes, or a mapping of Arrays, such as slices of an open checkpoint.
+    `progress(done, total)` is called with counts of bytes.
+    """
+    where = default_device() if device is None else Device(device)
+    return load_new(stored_in(source), where, progress)
 
 
-@contextlib.contextmanager
-def kept_intact(files: Collection[HeldFile]) -> Iterator[None]:
-    """Raises if a file is overwritten before or during the block, which outdates its header."""
-    for file in files:
-        file.check_intact()
-    yield
-    for file in files:
-        file.check_intact()
+def load_into(
+    dsts: Mapping[str, object],
+    source: Source,
+    *,
+    cast: bool = False,
+    strict: bool = True,
+    progress: Progress = None,
+) -> tuple[list[str], list[str]]:
+    """Fills existing tensors, such as a state_dict(), by name. It checks them all first.
+
+    Returns the names that are missing from `source`, and those in it that were not expected. With
+    `strict`, any of either is a KeyError. With `cast`, each tensor is converted to its
+    destination's type. `source` and `progress` are as in load().
+
+    It sees only the mapping. Where a module's hooks put copies in its state_dict(), it fills those
+    copies, and the module stays as it was.
+    """
+    check_mapping(dsts, "dsts")
+    return load_existing(dsts, stored_in(source), cast, strict, progress)
 
 
-def _read_file(path: Path, file: HeldFile) -> tuple[dict[str, Array], dict[str, str]]:
+def stored_in(source: Source) -> Stored:
+    """What the loaders read, for whatever they take as a `source`."""
+    if not isinstance(source, Mapping):
+        source = Checkpoint(source)
+    if not isinstance(source, Checkpoint):
+        return Stored(source)
+    if source._stored is None:
+        raise ValueError(f"the checkpoint {source.path} is closed")
+    return source._stored
+
+
+def _read_file(file: HeldFile) -> tuple[dict[str, Array], dict[str, str]]:
     try:
-        check_finished(path)
+        check_finished(file.path)
         return _header.read(file.buffer)
     except ValueError as problem:
         file.buffer.close()  # a traceback would keep it open
-        raise ValueError(f"{path}: {problem}") from None
-
-
-def _open_shards(path: Path) -> tuple[Index, dict[str, HeldFile]]:
-    """Opens an index and its shards, all of one save.
-
-    A save deletes shards only after it has replaced their index. So if the index is still in
-    place once they are open, they are its own. Otherwise we start again with the new one.
-    """
-    for _ in range(MOST_ATTEMPTS):
-        held = HeldFile(path)
-        try:
-            index = Index(path, held)
-            files = {it: _open_shard(path, it) for it in sorted(set(index.shard_of.values()))}
-        except (OSError, ValueError):
-            if held.is_current():
-                raise
-        else:
-            if held.is_current():
-                return index, files
-    raise refuse_changing(path)
-
-
-def _open_shard(index: Path, name: str) -> HeldFile:
-    try:
-        return HeldFile(index.parent / name)
-    except FileNotFoundError as problem:
-        cause = f"A shard that {index.name} names is missing"
-        raise FileNotFoundError(problem.errno, cause, problem.filename) from None
+        raise ValueError(f"{file.path}: {problem}") from None

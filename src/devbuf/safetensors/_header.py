@@ -13,10 +13,10 @@ import reprlib
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from devbuf import Array, Buffer
 from devbuf._checkpoints.folders import PICKLE
 from devbuf._checkpoints.index import LFS_POINTER, LFS_REMEDY
 from devbuf._checkpoints.strict_json import as_dict, parse_json
-from devbuf._native import Array, Buffer
 
 MOST_HEADER_BYTES = 100_000_000
 MOST_AXES = 64

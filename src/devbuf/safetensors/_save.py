@@ -8,12 +8,12 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
+from devbuf import Array, Buffer, asarray
 from devbuf._checkpoints import commits
+from devbuf._checkpoints.held_file import kept_intact
 from devbuf._checkpoints.paths import StrPath, as_path
-from devbuf._native import Array, Buffer, asarray
-from devbuf.safetensors import _header
-from devbuf.safetensors._checkpoint import EXTENSION, files_under, kept_intact
-from devbuf.safetensors._tensors import (
+from devbuf._checkpoints.stored import files_under
+from devbuf._checkpoints.tensors import (
     Meter,
     Progress,
     check_mapping,
@@ -21,6 +21,8 @@ from devbuf.safetensors._tensors import (
     describe_all,
     size_of,
 )
+from devbuf.safetensors import _header
+from devbuf.safetensors._checkpoint import EXTENSION
 
 
 class _Contents:
@@ -125,7 +127,7 @@ def _write(files: dict[Path, _Contents], sync: bool, progress: Progress) -> None
                 names.append(name)
                 dsts.append(file[begin:end])
                 srcs.append(array)
-        Meter(progress, size_of(srcs)).copy(names, dsts, srcs)
+        Meter(progress, srcs).copy(names, dsts, srcs)
         # The header's length comes last, so that no reader takes a draft that has holes.
         for file, contents in zip(buffers, files.values()):
             file[:8].copy_from(contents.header[:8])

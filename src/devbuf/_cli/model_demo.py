@@ -12,12 +12,12 @@ from pathlib import Path
 
 import devbuf
 from devbuf import safetensors
-from devbuf._bench.cases import MIB
 from devbuf._checkpoints.index import Index, is_index
 from devbuf._checkpoints.paths import some_of
-from devbuf._demo import best_seconds, describe
-from devbuf.safetensors._checkpoint import EXTENSION
-from devbuf.safetensors._tensors import Progress
+from devbuf._checkpoints.tensors import Progress
+from devbuf._cli.cases import MIB
+from devbuf._cli.demo import best_seconds, describe
+from devbuf.safetensors._checkpoint import EXTENSION, stored_in
 
 CHECKED_AT_ONCE = 32 * MIB
 
@@ -84,7 +84,8 @@ def demonstrate_model(device: devbuf.Device, source: Path) -> bool:
     with safetensors.open(source) as model:
         path, count, size = model.path, len(model), sum(it.nbytes for it in model.values())
         # The index may name tensors that no shard has. The others can still be loaded.
-        absent, chosen = sorted(model._absent), dict(model) if model._absent else path
+        absent = sorted(stored_in(model).absent)
+        chosen = dict(model) if absent else path
     if size > (free := device.memory_info()[0]):
         raise ValueError(f"{path} holds {size:,} bytes, but {device} has only {free:,} free")
     describe(device)

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import devbuf
-from devbuf._bench.cases import MIB, noise
+from devbuf._cli.cases import MIB, noise
 
 # What cannot be mapped is read into memory, and it may never end.
 PIPE_LIMIT = 1024 * MIB

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from typing import Any
 
 import devbuf
-from devbuf._bench.harness import Case
-from devbuf._bench.peers import Peers
+from devbuf._cli.harness import Case
+from devbuf._cli.peers import Peers
 
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 BURST = 200

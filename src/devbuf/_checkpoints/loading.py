@@ -1,46 +1,26 @@
-"""Loads a checkpoint into new memory, or into tensors that exist."""
+"""Loads stored tensors into new memory, or into existing ones of the same names."""
 
 from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from typing import Union
+from collections.abc import Callable, Iterator, Mapping
 
-from devbuf._checkpoints.held_file import HeldFile
-from devbuf._checkpoints.paths import StrPath, some_of
-from devbuf._native import Array, Buffer, Device, _shared_bytes, default_device
-from devbuf.safetensors._checkpoint import Checkpoint, files_under, kept_intact
-from devbuf.safetensors._tensors import (
-    REFUSALS,
-    Meter,
-    Progress,
-    check_mapping,
-    describe,
-    describe_all,
-    label,
-    size_of,
-)
-
-Source = Union[StrPath, Mapping[str, object]]
+from devbuf import Array, Buffer, Device
+from devbuf._checkpoints.held_file import kept_intact
+from devbuf._checkpoints.paths import some_of
+from devbuf._checkpoints.stored import Stored
+from devbuf._checkpoints.tensors import REFUSALS, Meter, Progress, describe, describe_all, label
+from devbuf._native import _shared_bytes
 
 FIRST_GROUP_BYTES = 64 << 20
 COMPARED_AT_ONCE = 16 << 20
 
 
-def load(source: Source, device: object = None, *, progress: Progress = None) -> dict[str, Array]:
-    """Reads every tensor into a new Array on the device. Any framework takes those by DLPack.
-
-    `source` is what open() takes, or a mapping of Arrays, such as slices of an open checkpoint.
-    `progress(done, total)` is called with counts of bytes.
-    """
-    where = default_device() if device is None else Device(device)
-    source = _opened(source)
-    if isinstance(source, Checkpoint):
-        source._check_stored(source._absent)
-    stored = describe_all(_tensors_of(source))
-    meter = Meter(progress, size_of(stored.values()))
-
+def load_new(source: Stored, where: Device, progress: Progress) -> dict[str, Array]:
+    source.check_present(source.absent)
+    stored = describe_all(source.tensors)
+    meter = Meter(progress, stored.values())
     loaded: dict[str, Array] = {}
 
     def allocate(names: list[str]) -> None:
@@ -52,7 +32,7 @@ def load(source: Source, device: object = None, *, progress: Progress = None) ->
     # Allocating takes the driver a good part of the time that reading takes, so a second thread
     # does it one group ahead.
     groups = list(_growing_groups(stored))
-    with kept_intact(_files_of(source, stored.values())):
+    with kept_intact(source.files_of(stored.values())):
         for names, coming in zip(groups, [*groups[1:], []]):
             allocate(names)
             with _head_start(allocate, coming):
@@ -90,33 +70,16 @@ def _growing_groups(tensors: Mapping[str, Array]) -> Iterator[list[str]]:
     yield group
 
 
-def load_into(
-    dsts: Mapping[str, object],
-    source: Source,
-    *,
-    cast: bool = False,
-    strict: bool = True,
-    progress: Progress = None,
+def load_existing(
+    dsts: Mapping[str, object], source: Stored, cast: bool, strict: bool, progress: Progress
 ) -> tuple[list[str], list[str]]:
-    """Fills existing tensors, such as a state_dict(), by name. It checks them all first.
-
-    Returns the names that are missing from `source`, and those in it that were not expected. With
-    `strict`, any of either is a KeyError. With `cast`, each tensor is converted to its
-    destination's type. `source` and `progress` are as in load().
-
-    It sees only the mapping. Where a module's hooks put copies in its state_dict(), it fills those
-    copies, and the module stays as it was.
-    """
-    check_mapping(dsts, "dsts")
-    source = _opened(source)
-    stored = dict(_tensors_of(source))
+    stored = source.tensors
     unexpected = [name for name in stored if name not in dsts]
     targets, missing, ties = _match(dsts, stored)
-    if isinstance(source, Checkpoint):
-        source._check_stored(missing)
+    source.check_present(missing)
     if (missing or unexpected) and (strict or not targets):
         raise KeyError(
-            f"the names in {getattr(source, 'path', 'the source')} do not match."
+            f"the names in {source.path or 'the source'} do not match."
             + _listed("Missing", missing)
             + _listed("Unexpected", unexpected)
             + " Pass a dict that renames them"
@@ -136,28 +99,20 @@ def load_into(
                     " types are converted only with cast=True"
                 )
             converts = True
-    with kept_intact(_files_of(source, srcs.values())):
+    with kept_intact(source.files_of(srcs.values())):
         for kept, tied in ties:
             if not _equal({kept: srcs[kept], tied: srcs.pop(tied)}, targets.pop(tied)):
                 raise ValueError(
                     f"the destinations {kept!r} and {tied!r} are tied, but their stored tensors"
                     " differ; untie them, or leave one of the two out of the source"
                 )
-        meter = Meter(progress, size_of(srcs.values()))
+        meter = Meter(progress, srcs.values())
         meter.copy(list(targets), list(targets.values()), list(srcs.values()), converts)
     return missing, unexpected
 
 
-def _opened(source: Source) -> Mapping[str, object]:
-    return source if isinstance(source, Mapping) else Checkpoint(source)
-
-
-def _tensors_of(source: Mapping[str, object]) -> Mapping[str, object]:
-    return source._open_tensors() if isinstance(source, Checkpoint) else source
-
-
-def _files_of(source: Mapping[str, object], arrays: Iterable[Array]) -> Collection[HeldFile]:
-    return list(source._files.values()) if isinstance(source, Checkpoint) else files_under(arrays)
+def _listed(title: str, names: list[str]) -> str:
+    return f" {title}: {some_of(names)}." if names else ""
 
 
 def _match(
@@ -194,9 +149,9 @@ def _equal(pair: dict[str, Array], dst: Array) -> bool:
     items = min(COMPARED_AT_ONCE, like.nbytes) // like.itemsize
     copies = [bytearray(items * like.itemsize) for _ in pair]
     for parts in zip(_parts(first, items), _parts(second, items)):
-        size = parts[0].nbytes // first.itemsize * like.itemsize
+        size = parts[0].size * like.itemsize
         views = [Buffer.wrap(it)[:size].view(like.dtype, parts[0].shape) for it in copies]
-        Meter(None, 0).copy(list(pair), views, parts, like is dst)
+        Meter().copy(list(pair), views, parts, like is dst)
         if copies[0] != copies[1]:  # what lies beyond this part is equal, from the earlier ones
             return False
     return True
@@ -204,16 +159,12 @@ def _equal(pair: dict[str, Array], dst: Array) -> bool:
 
 def _parts(array: Array, items: int) -> Iterator[Array]:
     """Cuts an array into views of at most so many items."""
-    if (size := array.nbytes // array.itemsize) <= items:
+    if array.size <= items:
         yield array
         return
-    rows = array.shape[0]
-    if step := items // (size // rows):
+    rows = len(array)
+    if step := items // (array.size // rows):
         yield from (array[row : row + step] for row in range(0, rows, step))
     else:
         for row in range(rows):
             yield from _parts(array[row], items)
-
-
-def _listed(title: str, names: list[str]) -> str:
-    return f" {title}: {some_of(names)}." if names else ""

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Optional
+from typing import Any, Optional
 
-from devbuf._native import Array, Buffer, asarray, copy_batch
+from devbuf import Array, Buffer, asarray, copy_batch
 
 Progress = Optional[Callable[[int, int], object]]
 REFUSALS = (TypeError, ValueError, BufferError)
@@ -51,11 +51,11 @@ def size_of(arrays: Iterable[Array]) -> int:
 
 
 class Meter:
-    """Copies batches that have `total` bytes in all, and tells `progress` how far they are."""
+    """Copies batches that together make up `srcs`, and tells `progress` how far they are."""
 
-    def __init__(self, progress: Progress, total: int) -> None:
+    def __init__(self, progress: Progress = None, srcs: Iterable[Array] = ()) -> None:
         check_progress(progress)
-        self._progress, self._total, self._done = progress, total, 0
+        self._progress, self._total, self._done = progress, size_of(srcs), 0
 
     def report(self, more: int = 0, _of: int = 0) -> None:
         if self._progress is not None:
@@ -64,7 +64,7 @@ class Meter:
     def copy(
         self,
         names: Sequence[str],
-        dsts: Sequence[Array],
+        dsts: Sequence[Any],
         srcs: Sequence[Array],
         cast: bool = False,
     ) -> None:

@@ -10,8 +10,8 @@ import warnings
 from collections.abc import Iterable
 from pathlib import Path
 
-from devbuf._bench.harness import Case, Result, measure
-from devbuf._bench.peers import Peers
+from devbuf._cli.harness import Case, Result, measure
+from devbuf._cli.peers import Peers
 
 
 def show(value: float, unit: str) -> str:

@@ -7,7 +7,7 @@ from importlib import import_module
 from typing import Any
 
 import devbuf
-from devbuf._bench.harness import library_of
+from devbuf._cli.harness import library_of
 
 
 class Peers:

@@ -1,0 +1,1 @@
+"""`python -m devbuf`: its arguments, the two demos and the benchmark."""
