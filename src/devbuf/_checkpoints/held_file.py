@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import errno
 import os
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 
 from devbuf import Buffer, copy_batch
@@ -33,6 +33,8 @@ class HeldFile:
 
     def __init__(self, path: Path) -> None:
         self.path, self._absolute = path, path.absolute()
+        # The file's format replaces this, if it can hold a CRC-32 for each tensor's name.
+        self.checksums: Callable[[], Mapping[str, int]] = dict
         for _ in range(MOST_ATTEMPTS):
             self._stamp = stamp_of(path)
             self.buffer = Buffer.open(path)

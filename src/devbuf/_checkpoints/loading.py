@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable, Iterator, Mapping
 
 from devbuf import Array, Buffer, Device
+from devbuf._checkpoints import checksums
 from devbuf._checkpoints.held_file import kept_intact
 from devbuf._checkpoints.paths import some_of
 from devbuf._checkpoints.stored import Stored
@@ -17,7 +18,7 @@ FIRST_GROUP_BYTES = 64 << 20
 COMPARED_AT_ONCE = 16 << 20
 
 
-def load_new(source: Stored, where: Device, progress: Progress) -> dict[str, Array]:
+def load_new(source: Stored, where: Device, verify: bool, progress: Progress) -> dict[str, Array]:
     source.check_present(source.absent)
     stored = describe_all(source.tensors)
     meter = Meter(progress, stored.values())
@@ -37,7 +38,15 @@ def load_new(source: Stored, where: Device, progress: Progress) -> dict[str, Arr
             allocate(names)
             with _head_start(allocate, coming):
                 meter.copy(names, [loaded[it] for it in names], [stored[it] for it in names])
+    if verify:
+        _verify(source, loaded, stored)
     return loaded
+
+
+def _verify(source: Stored, dsts: Mapping[str, Array], srcs: Mapping[str, Array]) -> None:
+    """Both mappings have the same names, in the same order."""
+    if crcs := source.checksums_of(srcs):
+        checksums.verify([*srcs], [*dsts.values()], [*srcs.values()], [*map(crcs.get, srcs)])
 
 
 @contextlib.contextmanager
@@ -71,7 +80,12 @@ def _growing_groups(tensors: Mapping[str, Array]) -> Iterator[list[str]]:
 
 
 def load_existing(
-    dsts: Mapping[str, object], source: Stored, cast: bool, strict: bool, progress: Progress
+    dsts: Mapping[str, object],
+    source: Stored,
+    cast: bool,
+    strict: bool,
+    verify: bool,
+    progress: Progress,
 ) -> tuple[list[str], list[str]]:
     stored = source.tensors
     unexpected = [name for name in stored if name not in dsts]
@@ -108,6 +122,8 @@ def load_existing(
                 )
         meter = Meter(progress, srcs.values())
         meter.copy(list(targets), list(targets.values()), list(srcs.values()), converts)
+    if verify:
+        _verify(source, targets, srcs)
     return missing, unexpected
 
 

@@ -11,9 +11,9 @@ from devbuf import Array, Buffer
 from devbuf._checkpoints.held_file import MOST_ATTEMPTS, HeldFile, refuse_changing
 from devbuf._checkpoints.index import Index, is_index
 
-# The file of each tensor that a checkpoint has given out. The key is the tensor's Buffer, which is
-# the `obj` of all its views, and which outlives the checkpoint if they do.
-_file_of: weakref.WeakKeyDictionary[Buffer, HeldFile] = weakref.WeakKeyDictionary()
+# The file and name of each tensor that a checkpoint has given out. The key is the tensor's Buffer,
+# which is the `obj` of all its views, and which outlives the checkpoint if they do.
+_origin_of: weakref.WeakKeyDictionary[Buffer, tuple[HeldFile, str]] = weakref.WeakKeyDictionary()
 
 
 class Stored:
@@ -38,11 +38,27 @@ class Stored:
     def give_out(self, name: str) -> Array:
         """Returns a tensor's Array, whose views files_under() will know."""
         array: Array = self.tensors[name]
-        _file_of[array.obj] = self.files[self.shard_of(name)]
+        _origin_of[array.obj] = self.files[self.shard_of(name)], name
         return array
 
     def files_of(self, arrays: Iterable[Array]) -> Collection[HeldFile]:
         return self.files.values() if self.path else files_under(arrays)
+
+    def checksums_of(self, arrays: Mapping[str, Array]) -> Mapping[str, int]:
+        """The CRC-32 that was saved with each of these, if any was, and it is a whole tensor."""
+        found: dict[str, int] = {}
+        if self.path:
+            for shard, file in self.files.items():
+                if crcs := file.checksums():
+                    names = self.index.names_in[shard] if self.index else crcs
+                    found.update({name: crcs[name] for name in names if name in crcs})
+        elif _origin_of:
+            for name, it in arrays.items():
+                if type(whole := it.obj) is Buffer and (origin := _origin_of.get(whole)):
+                    crc = origin[0].checksums().get(origin[1])
+                    if crc is not None and it.c_contiguous and it.nbytes == whole.nbytes:
+                        found[name] = crc
+        return found
 
     def check_present(self, needed: Iterable[str]) -> None:
         if self.absent and (absent := self.absent.intersection(needed)):
@@ -55,10 +71,10 @@ class Stored:
 
 def files_under(arrays: Iterable[Array]) -> set[HeldFile]:
     """The files of those arrays that are views of some checkpoint's tensors."""
-    if not _file_of:
+    if not _origin_of:
         return set()
     owners = (it.obj for it in arrays)
-    return {_file_of[it] for it in owners if type(it) is Buffer and it in _file_of}
+    return {_origin_of[it][0] for it in owners if type(it) is Buffer and it in _origin_of}
 
 
 def open_files(path: Path) -> Stored:

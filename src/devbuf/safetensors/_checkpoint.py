@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Mapping
 from typing import Union
 
@@ -71,14 +72,17 @@ def open(source: StrPath) -> Checkpoint:
     return Checkpoint(source)
 
 
-def load(source: Source, device: object = None, *, progress: Progress = None) -> dict[str, Array]:
+def load(
+    source: Source, device: object = None, *, verify: bool = True, progress: Progress = None
+) -> dict[str, Array]:
     """Reads every tensor into a new Array on the device. Any framework takes those by DLPack.
 
     `source` is what open() takes, or a mapping of Arrays, such as slices of an open checkpoint.
+    With `verify`, a tensor that was saved with a checksum must match it where it has landed.
     `progress(done, total)` is called with counts of bytes.
     """
     where = default_device() if device is None else Device(device)
-    return load_new(stored_in(source), where, progress)
+    return load_new(stored_in(source), where, verify, progress)
 
 
 def load_into(
@@ -87,19 +91,20 @@ def load_into(
     *,
     cast: bool = False,
     strict: bool = True,
+    verify: bool = True,
     progress: Progress = None,
 ) -> tuple[list[str], list[str]]:
     """Fills existing tensors, such as a state_dict(), by name. It checks them all first.
 
     Returns the names that are missing from `source`, and those in it that were not expected. With
     `strict`, any of either is a KeyError. With `cast`, each tensor is converted to its
-    destination's type. `source` and `progress` are as in load().
+    destination's type. `source`, `verify` and `progress` are as in load().
 
     It sees only the mapping. Where a module's hooks put copies in its state_dict(), it fills those
     copies, and the module stays as it was.
     """
     check_mapping(dsts, "dsts")
-    return load_existing(dsts, stored_in(source), cast, strict, progress)
+    return load_existing(dsts, stored_in(source), cast, strict, verify, progress)
 
 
 def stored_in(source: Source) -> Stored:
@@ -114,6 +119,7 @@ def stored_in(source: Source) -> Stored:
 
 
 def _read_file(file: HeldFile) -> tuple[dict[str, Array], dict[str, str]]:
+    file.checksums = functools.cache(functools.partial(_header.read_checksums, file.buffer))
     try:
         check_finished(file.path)
         return _header.read(file.buffer)

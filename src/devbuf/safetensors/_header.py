@@ -5,16 +5,15 @@ A file is a little-endian u64, that many bytes of JSON, and then the tensors, en
 
 from __future__ import annotations
 
-import contextlib
-import gc
 import json
 import operator
 import reprlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from devbuf import Array, Buffer
 from devbuf._checkpoints.folders import PICKLE
+from devbuf._checkpoints.garbage import without_collections as _without_collections
 from devbuf._checkpoints.index import LFS_POINTER, LFS_REMEDY
 from devbuf._checkpoints.strict_json import as_dict, parse_json
 
@@ -72,19 +71,6 @@ IMPOSTORS = {
 _Entry = tuple[int, int, str, str, list[int]]  # begin, end, name, dtype, shape
 
 
-@contextlib.contextmanager
-def _without_collections() -> Iterator[None]:
-    """The parse makes three short-lived containers for each tensor. They would set off a full
-    garbage collection, which takes 90 ms once PyTorch is imported."""
-    was_on = gc.isenabled()
-    try:
-        gc.disable()
-        yield
-    finally:
-        if was_on:
-            gc.enable()
-
-
 @_without_collections()
 def read(file: Buffer) -> tuple[dict[str, Array], dict[str, str]]:
     """The tensors in the order of their bytes, and the metadata."""
@@ -111,6 +97,24 @@ def read(file: Buffer) -> tuple[dict[str, Array], dict[str, str]]:
     except (ValueError, OverflowError):  # only an empty tensor can get this far
         raise ValueError(f"tensor {name!r}: its shape is too large") from None
     return tensors, metadata
+
+
+@_without_collections()
+def read_checksums(file: Buffer) -> dict[str, int]:
+    """The CRC-32 of each tensor that has one, from a header that read() has accepted."""
+    text = file[8 : 8 + _header_length(file)].tobytes()
+    if b'"crc32"' not in text:
+        return {}
+    header = json.loads(text)
+    header.pop(METADATA, None)
+    crcs = {name: entry["crc32"] for name, entry in header.items() if "crc32" in entry}
+    for name, crc in crcs.items():
+        if type(crc) is not int or crc >> 32:
+            raise ValueError(
+                f"{file.path}: tensor {name!r}: its crc32 {reprlib.repr(crc)} is not a checksum;"
+                " pass verify=False to ignore it"
+            )
+    return crcs
 
 
 def _header_length(file: Buffer) -> int:
@@ -190,7 +194,11 @@ def in_stored_order(tensors: Mapping[str, Array]) -> dict[str, Array]:
     return {name: tensors[name] for name in names}
 
 
-def encode(tensors: Iterable[tuple[str, Array]], metadata: Mapping[str, str] | None) -> bytes:
+def encode(
+    tensors: Iterable[tuple[str, Array]],
+    metadata: Mapping[str, str] | None,
+    crcs: Mapping[str, int],
+) -> bytes:
     """All that comes before the tensors, if those follow in this order."""
     header: dict[str, object] = (
         {} if metadata is None else {METADATA: dict(sorted(metadata.items()))}
@@ -206,7 +214,8 @@ def encode(tensors: Iterable[tuple[str, Array]], metadata: Mapping[str, str] | N
                 raise ValueError(f"tensor {name!r}: {dtype} needs at least one axis")
             shape = (*shape[:-1], shape[-1] * packs)
         begin, end = end, end + array.nbytes
-        header[name] = {"dtype": code, "shape": shape, "data_offsets": (begin, end)}
+        entry = {"dtype": code, "shape": shape, "data_offsets": (begin, end)}
+        header[name] = {**entry, "crc32": crcs[name]} if crcs else entry
     text = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode()
     text += b" " * (-len(text) % 8)  # which aligns the first tensor
     if len(text) > MOST_HEADER_BYTES:

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from devbuf import Array, Buffer, asarray
 from devbuf._checkpoints import commits
+from devbuf._checkpoints.checksums import checksums_of
 from devbuf._checkpoints.held_file import kept_intact
 from devbuf._checkpoints.paths import StrPath, as_path
 from devbuf._checkpoints.stored import files_under
@@ -28,9 +29,11 @@ from devbuf.safetensors._checkpoint import EXTENSION
 class _Contents:
     """What one file will hold."""
 
-    def __init__(self, tensors: dict[str, Array], metadata: Mapping[str, str] | None) -> None:
+    def __init__(
+        self, tensors: dict[str, Array], metadata: Mapping[str, str] | None, crcs: Mapping[str, int]
+    ) -> None:
         self.tensors = _header.in_stored_order(tensors)
-        self.header = _header.encode(self.tensors.items(), metadata)
+        self.header = _header.encode(self.tensors.items(), metadata, crcs)
         self.tensor_bytes = size_of(tensors.values())
 
 
@@ -40,6 +43,7 @@ def save(
     *,
     metadata: Mapping[str, str] | None = None,
     max_shard_bytes: int | None = None,
+    checksums: bool = False,
     sync: bool = True,
     progress: Progress = None,
 ) -> None:
@@ -47,7 +51,8 @@ def save(
 
     With `max_shard_bytes`, `path` is a folder that gets shards and their index. Whatever fails or
     is killed, `path` holds the whole old checkpoint or the whole new one; with `sync`, also after
-    a power cut. `progress(done, total)` is called with counts of bytes.
+    a power cut. With `checksums`, each tensor's entry gets a CRC-32, which devbuf's loads verify.
+    `progress(done, total)` is called with counts of bytes.
     """
     check_mapping(tensors, "tensors")
     _check_strings(tensors, metadata)
@@ -55,8 +60,11 @@ def save(
     target = as_path(path, "path").absolute()  # another thread may change the current folder
     arrays = describe_all(tensors)
     sources = files_under(arrays.values())
+    crcs = dict(zip(arrays, checksums_of(list(arrays.values())))) if checksums else {}
     if max_shard_bytes is not None:
-        shards = [_Contents(it, metadata) for it in _split(arrays, _shard_limit(max_shard_bytes))]
+        shards = [
+            _Contents(it, metadata, crcs) for it in _split(arrays, _shard_limit(max_shard_bytes))
+        ]
         names, total = [list(it.tensors) for it in shards], size_of(arrays.values())
         in_index = metadata if metadata and not shards else {}  # no header is there to hold it
         replacing = commits.replacing_shards(target, EXTENSION, names, total, in_index, sync)
@@ -65,7 +73,7 @@ def save(
     elif os.fsdecode(path).endswith(os.sep):
         commits.refuse_folder(target)
     else:
-        contents = _Contents(arrays, metadata)
+        contents = _Contents(arrays, metadata, crcs)
         with commits.replacing_file(target, EXTENSION, sync) as draft, kept_intact(sources):
             _write({draft: contents}, sync, progress)
 
