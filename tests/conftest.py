@@ -150,6 +150,14 @@ def device(request, record_property):
     return devbuf.Device("cpu")
 
 
+@pytest.fixture(params=["cpu", "cuda:0"])
+def where(request):
+    """A device for PyTorch, which cannot use the test driver."""
+    if request.param != "cpu":
+        request.getfixturevalue("real_gpu")
+    return request.param
+
+
 @pytest.fixture(params=KINDS)
 def kind(request):
     return request.param

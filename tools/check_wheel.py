@@ -135,8 +135,9 @@ def metadata_problems(_, folder):
     for field in ("Summary", "Requires-Python", "Classifier", "Description-Content-Type"):
         if field not in metadata:
             yield f"its metadata lacks {field}"
-    if "Requires-Dist" in metadata:
-        yield "it has a runtime dependency"
+    for needed in metadata.get_all("Requires-Dist", []):
+        if not re.search(r"; *extra *== *['\"][\w-]+['\"]$", needed):
+            yield f"it has a runtime dependency: {needed}"
 
 
 CHECKS = [

@@ -23,7 +23,12 @@ def public_objects():
     """Every public module, what its __all__ names, and the members that devbuf gives a class."""
     modules = [each.name for each in pkgutil.iter_modules(devbuf.__path__, "devbuf.")]
     for module_name in ["devbuf", *(name for name in modules if "._" not in name)]:
-        module = importlib.import_module(module_name)
+        try:
+            module = importlib.import_module(module_name)
+        except ModuleNotFoundError as problem:
+            if problem.name.partition(".")[0] not in ("torch", "transformers"):  # the extras
+                raise
+            continue
         yield module_name, module
         for name in getattr(module, "__all__", ()):
             value = getattr(module, name)

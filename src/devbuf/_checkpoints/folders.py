@@ -18,8 +18,9 @@ from devbuf._checkpoints.index import Index, is_index
 from devbuf._checkpoints.paths import DOWNLOADS, some_of
 
 TRANSFORMERS, DIFFUSERS, PEFT = STEMS = ("model", "diffusion_pytorch_model", "adapter_model")
+BIN, BIN_STEMS = ".bin", ("pytorch_model", DIFFUSERS, PEFT)
 PICKLES = (".bin", ".pt", ".pth", ".ckpt")
-PICKLE = "it is a PyTorch pickle; read it with torch.load, and save it as safetensors"
+PICKLE = "it is a PyTorch pickle; read it with devbuf.torch.load"
 
 _SHARD_NUMBER = r"-\d+-of-\d+\."
 
@@ -35,6 +36,16 @@ def find_model(folder: Path, extension: str) -> Path:
     if _rank(found[0], extension) == 2 or found[0].startswith(PEFT):
         _check_no_stand_in(folder, found[0], names, extension)
     return folder / found[0]
+
+
+def has_only_pickles(folder: Path, extension: str) -> bool:
+    """Whether the folder's model is in .bin files, which the libraries take as a last resort."""
+    weights = [name for name in _listing(folder) if _library_of(name, extension)]
+    return bool(weights) and not any(extension in name for name in weights)
+
+
+def _stems(extension: str) -> tuple[str, ...]:
+    return BIN_STEMS if extension == BIN else STEMS
 
 
 def _check_no_stand_in(folder: Path, found: str, names: list[str], extension: str) -> None:
@@ -106,14 +117,14 @@ def _model_of(name: str, extension: str) -> str | None:
 def _rank(name: str, extension: str) -> int:
     """0 for a name that a library takes by default, 1 for a variant of one, and 2 for any other."""
     stem, _, variant = (_model_of(name, extension) or "").partition(".")
-    return bool(variant) if stem in STEMS else 2
+    return bool(variant) if stem in _stems(extension) else 2
 
 
 def _library_of(name: str, extension: str) -> str | None:
     """The standard stem of a file of weights, whether it is whole, a shard or a download."""
     stem = re.sub(rf"((-\d+)?{_SHARD_NUMBER}|\.).*", "", name)
     endings = {f".{it}" for it in name.split(".")[1:]}
-    if ".bin" in endings and stem in ("pytorch_model", DIFFUSERS, PEFT):
+    if BIN in endings and stem in BIN_STEMS:
         return stem
     return stem if extension in endings and stem in STEMS else None
 
@@ -138,7 +149,7 @@ def _without_other_form(index: Path, found: list[str], extension: str) -> list[s
     """Drops the files that are an index's own shards, and settles a model that has both forms."""
     model = str(_model_of(index.name, extension))
     lone, stem, shards = model + extension, model.partition(".")[0], _shards_of(index)
-    if lone in found and stem in STEMS:
+    if lone in found and stem in _stems(extension):
         # diffusers looks for the index first, and transformers for the file. But a file that is
         # one of several shards is only part of the model.
         index_wins = stem == DIFFUSERS or shards > {lone}

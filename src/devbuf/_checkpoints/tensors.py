@@ -31,8 +31,8 @@ def describe(name: str, tensor: object) -> Array:
     except REFUSALS as problem:
         if getattr(tensor, "is_meta", False):
             raise ValueError(
-                f"tensor {name!r} is on the meta device, and has no bytes; see 'A model on the"
-                " meta device' in devbuf's guide"
+                f"tensor {name!r} is on the meta device, and has no bytes; to fill such a model,"
+                " use devbuf.torch.load_into"
             ) from None
         if type(problem) not in REFUSALS:  # another library's own kind
             raise

@@ -1,0 +1,166 @@
+"""Moves a module, a tensor or a nest of tensors to a device."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import functools
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from typing import Any, TypeVar
+
+import torch
+from torch.autograd import forward_ad
+
+from devbuf import asarray, copy_batch
+from devbuf.torch._ahead import ahead
+from devbuf.torch._mover import Mover
+from devbuf.torch._tensors import CONVERSIONS, PLACES, DeviceLike, has_plain_bytes, resolve
+
+Movable = TypeVar("Movable")
+
+# With devbuf's staging memory, this stays within the promise of 1 GiB.
+AHEAD_BYTES = 768 << 20
+# PyTorch is quicker at converting less than this on the host.
+CONVERTED_MIN_BYTES = 1 << 20
+
+
+def to(obj: Movable, device: DeviceLike, *, dtype: torch.dtype | None = None) -> Movable:
+    """Does what `.to(device, dtype)` does: to a module in place, and else to each tensor in `obj`.
+
+    A nest of dicts, lists and tuples is returned as a new one, with its other values as they are.
+
+        devbuf.torch.to(model, "cpu")
+        batch = devbuf.torch.to({"images": images, "labels": labels}, "cuda")
+    """
+    if dtype is not None and not isinstance(dtype, torch.dtype):
+        raise TypeError(f"dtype must be a torch.dtype, not {dtype!r}")
+    nest = _Nest(resolve(device), dtype)
+    moved: Movable = nest.move(obj)
+    if nest.dsts:
+        copy_batch(nest.dsts, nest.srcs, cast=dtype is not None)
+    return moved
+
+
+def _is_ours(tensor: torch.Tensor, device: torch.device, dtype: torch.dtype) -> bool:
+    if tensor.device == device and (
+        tensor.dtype is dtype or not tensor.is_cpu or tensor.numel() * 4 < CONVERTED_MIN_BYTES
+    ):
+        return False
+    return (tensor.dtype, dtype) in CONVERSIONS and has_plain_bytes(tensor)
+
+
+class _Nest:
+    """Builds the result with empty tensors, and collects the copies that will fill them."""
+
+    def __init__(self, device: torch.device, dtype: torch.dtype | None) -> None:
+        self.device, self.dtype = device, dtype
+        # Under forward-mode autograd or vmap, a tensor is more than its bytes.
+        transformed = forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+        self.reachable = device.type in PLACES and not transformed
+        self.dsts: list[torch.Tensor] = []
+        self.srcs: list[torch.Tensor] = []
+
+    def move(self, obj: Any) -> Any:
+        kind = type(obj)
+        if kind is dict:
+            return {key: self.move(it) for key, it in obj.items()}
+        if kind is list or kind is tuple:
+            return kind([self.move(it) for it in obj])
+        if isinstance(obj, torch.Tensor):
+            dtype = self.dtype or obj.dtype
+            tracked = obj.requires_grad and torch.is_grad_enabled()
+            if tracked or not (self.reachable and _is_ours(obj, self.device, dtype)):
+                return obj.to(self.device, dtype)
+            self.srcs.append(obj)
+            self.dsts.append(new := torch.empty_like(obj, dtype=dtype, device=self.device))
+            return new
+        return obj if kind in (str, int, float) else self._move_other(obj)
+
+    def _move_other(self, obj: Any) -> Any:
+        if isinstance(obj, torch.nn.Module):
+            return _move_module(obj, self.device, self.dtype)
+        if isinstance(obj, torch.nn.utils.rnn.PackedSequence):  # its batch sizes stay on the host
+            return obj.to(self.device, dtype=self.dtype)
+        if isinstance(obj, (MutableMapping, list)):
+            new = copy.copy(obj)
+            for key, it in obj.items() if isinstance(obj, Mapping) else enumerate(obj):
+                new[key] = self.move(it)
+            return new
+        if isinstance(obj, Mapping):
+            return {key: self.move(it) for key, it in obj.items()}
+        if isinstance(obj, tuple):
+            return getattr(obj, "_make", type(obj))([self.move(it) for it in obj])
+        return obj
+
+
+def _move_module(module: Any, device: torch.device, dtype: torch.dtype | None) -> Any:
+    """The module's own to() and _apply() still run, since libraries override both. devbuf comes in
+    between the two, and answers for the function that to() gives to _apply()."""
+    own = vars(module)
+    if "_apply" in own or device.type not in PLACES:
+        return module.to(device) if dtype is None else module.to(device, dtype)
+    apply = module._apply
+
+    def apply_ahead(convert: Callable[..., torch.Tensor], *more: Any, **options: Any) -> Any:
+        with _converting_ahead(module, convert) as quicker:
+            return apply(quicker, *more, **options)
+
+    own["_apply"] = apply_ahead
+    try:
+        return module.to(device) if dtype is None else module.to(device, dtype)
+    finally:
+        del own["_apply"]
+
+
+@contextlib.contextmanager
+def _converting_ahead(module: Any, convert: Callable[..., torch.Tensor]) -> Iterator[Any]:
+    @functools.cache
+    def target(device: torch.device, dtype: torch.dtype) -> tuple[torch.device, torch.dtype]:
+        probe = convert(torch.empty(0, dtype=dtype, device=device))
+        return probe.device, probe.dtype
+
+    def chosen(it: torch.Tensor) -> bool:
+        if not has_plain_bytes(it):
+            return False
+        device, dtype = target(it.device, it.dtype)
+        return device.type in PLACES and _is_ours(it, device, dtype)
+
+    # Each tensor leaves these as it is done, so that its old memory is freed, as it is by PyTorch.
+    waiting = {id(it): it for it in _tensors_of(module) if chosen(it)}
+    ready: dict[int, torch.Tensor] = {}
+
+    def bytes_for(old: torch.Tensor) -> int:
+        return int(old.numel() * target(old.device, old.dtype)[1].itemsize)
+
+    def start(key: int, mover: Mover) -> tuple[int, torch.Tensor]:
+        old = waiting[key].data
+        device, dtype = target(old.device, old.dtype)
+        new = torch.empty_like(old, dtype=dtype, device=device)
+        if old.is_cuda:
+            mover.follow_stream(old)
+        mover.add("", new, asarray(old))
+        return key, new
+
+    def quicker(tensor: torch.Tensor) -> torch.Tensor:
+        if (key := id(tensor)) not in waiting:
+            return convert(tensor)
+        while key not in ready:
+            ready.update([next(results)])
+        del waiting[key]
+        return ready.pop(key)
+
+    results = ahead([(key, bytes_for(it)) for key, it in waiting.items()], start, AHEAD_BYTES)
+    with contextlib.closing(results):
+        yield quicker
+
+
+def _tensors_of(module: Any) -> Iterator[torch.Tensor]:
+    """In the order in which _apply() asks for them."""
+    for child in module.children():
+        yield from _tensors_of(child)
+    for parameter in module._parameters.values():
+        if parameter is not None:
+            yield parameter
+            if parameter.is_leaf and parameter.grad is not None:
+                yield parameter.grad
+    yield from (it for it in module._buffers.values() if it is not None)
