@@ -271,6 +271,14 @@ struct devbuf_api {
                              devbuf_error* error);
   /* Null is fine. Queued runs go on. It never blocks. */
   void (*batch_release)(devbuf_batch* batch);
+
+  /* Sets `*out` to zlib's CRC-32 of the piece's bytes in C order. It waits, also with a `stream`.
+   */
+  devbuf_status (*crc32)(const devbuf_piece* src, const devbuf_stream* stream, uint32_t* out,
+                         devbuf_error* error);
+  /* crc32() of each of `count` pieces. `out` has room for that many numbers. */
+  devbuf_status (*crc32_batch)(const devbuf_piece* srcs, ptrdiff_t count,
+                               const devbuf_stream* stream, uint32_t* out, devbuf_error* error);
 };
 
 /* devbuf_import() for an extension that can do with the table's first `size` bytes. */

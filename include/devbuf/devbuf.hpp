@@ -13,6 +13,7 @@
 #include <memory>
 #include <type_traits>
 #include <utility>
+#include <vector>
 
 #ifdef __cpp_impl_coroutine
 #include <coroutine>
@@ -295,6 +296,18 @@ class library {
     check_lengths(dst_index.size(), src_index.size());
     detail::call(api_->copy_blocks, dsts.data(), dst_index.data(), srcs.data(), src_index.data(),
                  dsts.size(), dst_index.size(), on.get());
+  }
+
+  std::uint32_t crc32(const piece& src, const stream& on = {}) const {
+    std::uint32_t crc = 0;
+    detail::call(api_->crc32, &src, on.get(), &crc);
+    return crc;
+  }
+
+  std::vector<std::uint32_t> crc32_batch(pieces srcs, const stream& on = {}) const {
+    std::vector<std::uint32_t> crcs(static_cast<std::size_t>(srcs.size()));
+    detail::call(api_->crc32_batch, srcs.data(), srcs.size(), on.get(), crcs.data());
+    return crcs;
   }
 
   batch prepare(pieces dsts, pieces srcs, pieces filled = {}, pieces patterns = {},

@@ -79,6 +79,10 @@ extern "C" const char* use_owners(const devbuf_api* api, int device) {
     EXPECT(later.done() && (later.handle() != nullptr) == (device != DEVBUF_CPU));
     EXPECT(contents(lib, memory) == "abcdeyxa");
 
+    EXPECT(lib.crc32({"123456789", 9}) == 0xCBF43926);
+    EXPECT(lib.crc32_batch({memory.part(0, 1), {"", 0}}, later) ==
+           std::vector<std::uint32_t>{0xE8B7BE43, 0});
+
     std::string text(8, '.');
     const std::vector<devbuf::piece> halves{{&text[4], 4}, {text.data(), 4}};
     EXPECT(lib.scatter(halves, memory) == 8 && text == "eyxaabcd");

@@ -113,10 +113,12 @@ CALL(flush, 32, memory, int);
 CALL(batch_create, 33, piece, piece, ptrdiff_t, int, piece, piece, ptrdiff_t, devbuf_batch**);
 CALL(batch_run, 34, const devbuf_batch*, stream);
 ENTRY(batch_release, 35, void, devbuf_batch*);
+CALL(crc32, 36, piece, stream, uint32_t*);
+CALL(crc32_batch, 37, piece, ptrdiff_t, stream, uint32_t*);
 
 /* These alone move up, when something is appended and pinned above. A struct that grows must still
  * be accepted at its earlier sizes. */
 NUMBER(sizeof(devbuf_error), 512);
 NUMBER(sizeof(devbuf_info), 96);
 NUMBER(sizeof(devbuf_piece), 32);
-NUMBER(sizeof(devbuf_api), 16 + 8 * 36);
+NUMBER(sizeof(devbuf_api), 16 + 8 * 38);

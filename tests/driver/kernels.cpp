@@ -101,10 +101,12 @@ void store(unsigned long long at, T value) {
 }  // namespace devbuf::kernels
 
 #define DEVBUF_BODY inline
+#define DEVBUF_GLOBAL
 #define DEVBUF_UNROLL
 #define DEVBUF_KEEP_ROLLED
 #include "cuda/kernels/convert_bodies.hpp"
 #include "cuda/kernels/copy_bodies.hpp"
+#include "cuda/kernels/crc_bodies.hpp"
 #include "cuda/kernels/tiled_bodies.hpp"
 
 // NOLINTBEGIN(readability-inconsistent-declaration-parameter-name)

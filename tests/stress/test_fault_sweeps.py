@@ -26,12 +26,14 @@ PARTS = {
     "order": "order_by|timing|write|read|behind_a_job|await",
     "mixed": "mixed",
     "files": "file_",
+    "checksums": "crc32",
     "mappings": "share|suspend|prefetch|registered",
 }
 BRIEF = {
     ("driver call", "private", "order"),
     ("driver call", "private", "mixed"),
     ("driver call", "private", "files"),
+    ("driver call", "none", "checksums"),
     ("allocation", "foreign", "batches"),
 }
 LESSER_GPU = {"DEVBUF_KERNELS": "0", "TEST_DRIVER_POOLS": "0", "TEST_DRIVER_HOST_POINTERS": "0"}
@@ -91,7 +93,7 @@ def test_each_step_fails_in_turn(sweep, fault, stream, part):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("part", ["single", "batches", "memory"])
+@pytest.mark.parametrize("part", ["single", "batches", "memory", "checksums"])
 @pytest.mark.parametrize("fault", ["driver call", "allocation"])
 def test_each_step_fails_in_turn_without_kernels_or_pools(sweep, fault, part):
     sweep(fault, "cuda:0", "private", part, **LESSER_GPU)

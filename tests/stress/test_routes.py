@@ -2,6 +2,7 @@
 
 import math
 import re
+import zlib
 
 import numpy as np
 import pytest
@@ -27,6 +28,7 @@ ROUTES = {
         "direct_upload_max": 0,
         "pitched_row_min": NEVER,
         "bus_blocks": 1,
+        **dict.fromkeys(["crc_tile_min", "crc_tile_max"], 256),
     },
     "small chunks on threads": {
         **dict.fromkeys(["chunk_min", "chunk_max"], KIB),
@@ -34,6 +36,7 @@ ROUTES = {
         **dict.fromkeys(["direct_upload_max", "threaded_min", "gil_bytes_max"], 0),
         **dict.fromkeys(["streaming_up_min", "streaming_down_min", "streaming_host_min"], 0),
         "ring_bytes": 3 * KIB,
+        "crc_copy_max": 700,
     },
     "tiles, boxes and two hops": REARRANGING,
 }
@@ -119,6 +122,20 @@ def test_copy_batch(device, route, data, lengths):
     for dst, src in zip(dsts.models, srcs.models):
         dst[:] = src
     assert dsts.agrees() and srcs.agrees()
+
+
+@given(data=st.data(), dtype=st.sampled_from(DTYPES), shape=shapes)
+def test_crc32(device, route, data, dtype, shape):
+    src = draw_array(data, device, dtype, shape, broadcast=True)
+    assert devbuf.crc32(src.array, stream=draw_stream(data, device)) == zlib.crc32(src.bytes())
+    assert src.agrees()
+
+
+@given(data=st.data(), lengths=sizes)
+def test_crc32_batch(device, route, data, lengths):
+    srcs = Pieces(data, device, lengths)
+    found = devbuf.crc32_batch(srcs.operands, stream=draw_stream(data, device))
+    assert found == [zlib.crc32(it.tobytes()) for it in srcs.models] and srcs.agrees()
 
 
 @given(data=st.data(), lengths=sizes, kind=st.sampled_from(KINDS), start=st.integers(0, 17))

@@ -110,6 +110,8 @@ WITHOUT_GIL = {
     "batch_create": "i ppnippnpp",
     "batch_run": "i ppp",
     "batch_release": "v p",
+    "crc32": "i pppp",
+    "crc32_batch": "i pnppp",
 }
 
 

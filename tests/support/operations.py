@@ -10,6 +10,7 @@ import io
 import os
 import tempfile
 import weakref
+import zlib
 
 import devbuf.safetensors
 from support import KIB, KINDS, noise, tuned
@@ -39,6 +40,7 @@ THRESHOLDS = {
     "cached_segment": KIB,
     "cached_segment_max": KIB,
     "file_fill_block": KIB,
+    "crc_copy_max": 2 * KIB,
 }
 OPERATIONS = {}
 
@@ -226,6 +228,29 @@ def copy_blocks(on, source):
     dst, src, order = on.buffer(), on.buffer(DATA, source), [7, 0, 5, 2, 3, 1, 6, 4]
     to, layers = ([half.view("V192") for half in slices(each, SIZE // 2)] for each in (dst, src))
     return lambda: devbuf.copy_blocks(to, order, layers, order, stream=on.stream), dst
+
+
+def checksum_of(on, srcs):
+    got, on.expected = [], zlib.crc32(DATA).to_bytes(4, "little") * len(srcs)
+
+    def call():
+        got[:] = [it.to_bytes(4, "little") for it in devbuf.crc32_batch(srcs, stream=on.stream)]
+
+    return call, got
+
+
+@operation("contiguous", "strided", "file")
+def crc32(on, source):
+    if source == "strided":
+        src = backwards(on.buffer(b"".join(slices(DATA, KIB)[::-1])), 3)
+    else:
+        src = on.file(DATA) if source == "file" else on.host(DATA)
+    return checksum_of(on, [src, on.buffer(DATA)])
+
+
+@operation(gpu=True)
+def crc32_other_gpu(on):
+    return checksum_of(on, [on.buffer(DATA), on.buffer(DATA, device=1)])
 
 
 @operation("device", "pinned", "pageable")

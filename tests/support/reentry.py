@@ -222,6 +222,10 @@ def rows(buffer):
     return buffer.view("u1", (2, -1))
 
 
+def sources(it):
+    return [it.src, rows(it.src)[::-1]]
+
+
 OPERATIONS = {
     "fill": lambda it: partial(devbuf.fill, it.dst, PATTERN),
     "strided": lambda it: partial(devbuf.copy, rows(it.dst)[::-1], rows(it.src)),
@@ -255,6 +259,9 @@ def running_calls(device):
             yield "copy", dst, src, stream, False, copy
     for name, make in OPERATIONS.items():
         yield name, "device", "device", "none", device.is_cuda, lambda it, make=make: [make(it)]
+    for src in ("device", "host", "file"):
+        checksum = lambda it: [partial(devbuf.crc32_batch, sources(it)), *copy(it)]  # noqa: E731
+        yield "crc32_batch", "device", src, "none", device.is_cuda, checksum
     # This one runs the handler while it is still reading its arguments.
     batch = lambda it: [partial(devbuf.Batch, [it.dst], [it.src]), *copy(it)]  # noqa: E731
     yield "Batch", "device", "device", "none", False, batch

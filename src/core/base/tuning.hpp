@@ -88,6 +88,16 @@ inline constexpr std::size_t host_box = 32 * kib;
   X(host_box_run, 256)                                                                             \
   /* Host conversions and shuffles use AVX2 where there is any, unless this is 0. */               \
   X(wide_vectors, 1)                                                                               \
+  /* A checksum on the host uses vectors of at most this many bytes. With 0 it uses a table. */    \
+  X(crc_vector_max, 32)                                                                            \
+  /* The CRC kernel's tiles are sized so that each SM gets about this many. With more the SMs */   \
+  /* finish closer together, but each costs a trip over the bus and a step on the host. */         \
+  X(crc_tiles_per_sm, 16)                                                                          \
+  /* The least and the most bytes in such a tile. Both are powers of two. */                       \
+  X(crc_tile_min, 32 * kib)                                                                        \
+  X(crc_tile_max, 1 * mib)                                                                         \
+  /* The checksum of a file or of strided memory is taken of a copy, this much at a time. */       \
+  X(crc_copy_max, 64 * mib)                                                                        \
   /* A staged transfer is cut into about chunks_wanted chunks. Shorter ones than chunk_min lose */ \
   /* more to driver calls than they gain in overlap, and a chunk must fit in one slab. */          \
   X(chunks_wanted, 8)                                                                              \

@@ -6,6 +6,7 @@
 #include "core/base/tuning.hpp"
 #include "core/base/workers.hpp"
 #include "core/host_copy/host_bytes.hpp"
+#include "core/host_copy/host_checksums.hpp"
 #include "core/host_copy/packed_layout.hpp"
 
 namespace devbuf {
@@ -49,6 +50,7 @@ void move_on_host(const piece& part, const execution& how) {
 void execute_on_host(const plan& work, const execution& how) {
   if (work.fill.value) fill_on_host(work.fill.dst, *work.fill.value, how);
   for (const piece& part : work.host_moves) move_on_host(part, how);
+  if (!work.host_checksums.empty()) checksum_on_host(work.host_checksums, how);
   if (work.host.empty()) return;
   const packed_layout pieces(work.host, direction::across);
   const stores store = stores_for(pieces.size(), tuning.streaming_host_min);

@@ -7,7 +7,7 @@
 namespace devbuf {
 
 inline bool has_host_work(const plan& work) noexcept {
-  return !work.host.empty() || !work.host_moves.empty() ||
+  return !work.host.empty() || !work.host_moves.empty() || !work.host_checksums.empty() ||
          (work.fill.value &&
           (work.ordinal == cpu_ordinal || work.fill.kind == memory_kind::pageable));
 }

@@ -27,6 +27,14 @@ std::size_t add_all(request& work, Reader& reader, role side, const List& pieces
   return total;
 }
 
+// For crc32_batch.
+template <class Reader, class List>
+void add_sources(request& work, Reader& reader, const List& srcs) {
+  add_all(work, reader, role::source, srcs);
+  srcs.check_unchanged(reader);
+  reader.check_unchanged(work);
+}
+
 // The operands of a gather or a scatter: pieces that lie end to end along one contiguous whole.
 struct series {
   const view& whole;

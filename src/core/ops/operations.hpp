@@ -10,6 +10,8 @@
 //
 //   asynchronous  An aio transfer is queued if that is sure to be quick, and is otherwise a job.
 //   prepared      A Batch replays the plan that it made once. See prepared_batch.hpp.
+//
+// A checksum takes the planned path, by way of checksums.hpp.
 #pragma once
 
 #include <mutex>

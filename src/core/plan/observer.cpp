@@ -44,6 +44,8 @@ bool has_short_runs(const request& work, const region& part) noexcept {
 }  // namespace
 
 void call_record::add(const request& work) noexcept {
+  if (!work.counted) return;
+  const bool checksums = work.shape == request::form::checksums;
   unsigned kinds[2] = {};
   for (const region_list* side : {&work.dsts, &work.srcs}) {
     for (const region& part : *side) {
@@ -55,13 +57,14 @@ void call_record::add(const request& work) noexcept {
   }
   dst_kinds |= kinds[0];
   src_kinds |= kinds[1];
-  if (work.touches_pageable() && ((kinds[0] | kinds[1]) & gpu_kinds) != 0)
+  if (!checksums && work.touches_pageable() && ((kinds[0] | kinds[1]) & gpu_kinds) != 0)
     reasons |= bit(reason::pageable);
 
   const bool blocks = work.shape == request::form::blocks;
   pieces += blocks ? work.dsts.size() * work.dst_index.size()
                    : std::max(work.dsts.size(), work.srcs.size());
-  for (const region& part : work.shape == request::form::scatter ? work.srcs : work.dsts) {
+  for (const region& part :
+       checksums || work.shape == request::form::scatter ? work.srcs : work.dsts) {
     if (part.span.size() == 0) continue;
     const std::size_t size = work.size_of(part);
     nbytes += !blocks ? size

@@ -28,11 +28,12 @@ enum class route : std::uint8_t {
   staged,
   host,
   file,
-  direct_io
+  direct_io,
+  crc
 };
-inline constexpr std::array route_names{"memset", "memcpy", "memcpy2d", "peer",
-                                        "kernel", "tiled",  "convert",  "scratch",
-                                        "staged", "host",   "file",     "direct"};
+inline constexpr std::array route_names{"memset", "memcpy",  "memcpy2d", "peer",   "kernel",
+                                        "tiled",  "convert", "scratch",  "staged", "host",
+                                        "file",   "direct",  "crc"};
 
 // Why a call took no quicker route. devbuf/_profile.py has the remedy for each.
 enum class reason : std::uint8_t {
@@ -50,7 +51,7 @@ inline constexpr std::array reason_names{
 // What a profile keeps of one call. Each set has a bit for each value of its enum.
 struct call_record {
   const char* operation = nullptr;
-  std::size_t nbytes = 0;  // that it writes
+  std::size_t nbytes = 0;  // that it writes, or whose checksum it takes
   std::size_t pieces = 0;
   double seconds = 0;
   std::uint16_t routes = 0;

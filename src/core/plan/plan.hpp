@@ -113,6 +113,13 @@ struct file_piece {
   memory_location memory_at() const noexcept { return writes() ? src_at : dst_at; }
 };
 
+// Contiguous bytes, never none, that are to be added to a running CRC-32 remainder.
+struct checksum_piece {
+  address start;
+  std::size_t size;
+  u32* remainder;
+};
+
 struct fill_piece {
   strided_layout dst;
   const pattern* value = nullptr;  // null if there is no fill
@@ -136,18 +143,21 @@ struct plan {
   bool empty() const noexcept {
     return local.empty() && bus.empty() && uploads.empty() && downloads.empty() &&
            two_hops.empty() && host.empty() && host_moves.empty() && files.empty() && !fill.value &&
-           !first && elsewhere.empty() && crossings.empty();
+           !first && elsewhere.empty() && crossings.empty() && checksums.empty() &&
+           host_checksums.empty();
   }
 
   int ordinal;
-  piece_list local;                     // within the GPU
-  piece_list bus;                       // with a pinned side
-  piece_list uploads;                   // from pageable memory to the GPU or to pinned memory
-  piece_list downloads;                 // from the GPU to pageable memory
-  std::vector<two_hop_piece> two_hops;  // between the host and the GPU, through scratch
-  piece_list host;                      // done by the CPU
-  small_vector<piece, 1> host_moves;    // the same, for pieces that overlap themselves
-  std::vector<file_piece> files;        // the core does these itself, after the back end's part
+  piece_list local;                       // within the GPU
+  piece_list bus;                         // with a pinned side
+  piece_list uploads;                     // from pageable memory to the GPU or to pinned memory
+  piece_list downloads;                   // from the GPU to pageable memory
+  std::vector<two_hop_piece> two_hops;    // between the host and the GPU, through scratch
+  piece_list host;                        // done by the CPU
+  small_vector<piece, 1> host_moves;      // the same, for pieces that overlap themselves
+  std::vector<file_piece> files;          // the core does these itself, after the back end's part
+  std::vector<checksum_piece> checksums;  // of the GPU's own memory
+  std::vector<checksum_piece> host_checksums;  // of pinned and pageable memory
   fill_piece fill;
   link bus_link = link::bus;
   bool of_file_chunk = false;  // its copies are between the operands and one slot of a file's ring

@@ -127,6 +127,16 @@ class planner {
     }
   }
 
+  // It leaves out the sources that must be copied first, which core/ops/checksums.cpp deals with.
+  void plan_checksums() {
+    for (std::size_t i = 0; i < work_.srcs.size(); ++i) {
+      const region& src = work_.srcs[i];
+      if (src.span.size() == 0 || !suits_checksum_in_place(src)) continue;
+      (on_gpu(src.at.kind) ? main_.plan_for(src.at).checksums : plan_.host_checksums)
+          .push_back({src.span.low, src.span.size(), &work_.remainders[i]});
+    }
+  }
+
  private:
   using hashed_layer = std::pair<std::size_t, std::size_t>;  // its geometry's hash, and its number
 
@@ -373,6 +383,7 @@ void make_plan(request& work, plan& result, temporary_source& temporaries) {
                                 : builder.plan_cast_gather();
     case request::form::scatter: return builder.plan_series<role::source>();
     case request::form::blocks: return builder.plan_blocks();
+    case request::form::checksums: return builder.plan_checksums();
   }
 }
 

@@ -62,7 +62,7 @@ struct producer {
 // The calling thread builds it and runs it, or else moves it into a job. It has no lock.
 class request {
  public:
-  enum class form : std::uint8_t { fill, pairs, gather, scatter, blocks };
+  enum class form : std::uint8_t { fill, pairs, gather, scatter, blocks, checksums };
 
   request(const char* operation, form kind) noexcept : name(operation), shape(kind) {}
 
@@ -117,8 +117,10 @@ class request {
   pattern value;                      // of a fill
   ssize_array dst_index;              // of copy_blocks
   ssize_array src_index;
+  u32* remainders = nullptr;  // of checksums: the running CRC-32 remainder of each source
 
-  bool warm = false;  // its sources were just written, and are in the calling thread's cache
+  bool warm = false;    // its sources were just written, and are in the calling thread's cache
+  bool counted = true;  // false for one step of a call, whose bytes a profile has counted already
   // Known once the regions have been located.
   bool reads_pageable = false;
   bool writes_pageable = false;

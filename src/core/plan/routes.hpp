@@ -38,4 +38,9 @@ inline bool suits_host_conversion(const strided_piece& part, bool up) noexcept {
   return part.cast && (part.host_to_pinned || (up ? narrows : widens));
 }
 
+// Whether a checksum can be taken of the bytes where they are. Otherwise they are copied first.
+inline bool suits_checksum_in_place(const region& source) noexcept {
+  return source.layout_number == 0 && source.at.kind != memory_kind::file;
+}
+
 }  // namespace devbuf

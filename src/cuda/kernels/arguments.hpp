@@ -18,7 +18,9 @@ namespace devbuf::kernels {
   X(fill_deep_strided, strided_fill<most_axes>, run_strided_fill)
 
 // The same for those whose threads cooperate. Their function is that of a whole block.
-#define DEVBUF_BLOCK_KERNELS(X) X(copy_tiled, tiled_copy, run_tiled_copy)
+#define DEVBUF_BLOCK_KERNELS(X)             \
+  X(copy_tiled, tiled_copy, run_tiled_copy) \
+  X(crc_tiles, table_crc, run_table_crc)
 
 #define DEVBUF_KERNELS(X) DEVBUF_THREAD_KERNELS(X) DEVBUF_BLOCK_KERNELS(X)
 
@@ -195,5 +197,22 @@ struct strided_fill {
   u32 word;  // bytes per store: a power of two up to 16 that divides every address and size
   pattern value;
 };
+
+// Contiguous bytes at any address, whose CRC-32 remainder one block works out, starting from zero.
+struct alignas(word_size) crc_tile {
+  u64 start;
+  u32 size;
+  u32 remainder;
+};
+
+// The CRC kernel has a block for each tile of a table in pinned memory, and leaves its results
+// there. So it needs no memory on the GPU.
+struct table_crc {
+  u64 tiles;
+};
+
+constexpr u32 crc_threads = 256;
+constexpr u32 crc_rows_at_once = 4;  // loads that each thread has in flight
+constexpr u32 crc_shared_bytes = 2 * 7 * 32 * 4 + sizeof(crc_tile) + 4 * crc_threads;
 
 }  // namespace devbuf::kernels

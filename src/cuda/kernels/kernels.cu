@@ -1,5 +1,6 @@
 // The kernels' entry points. embed_kernels.py compiles this file at build time.
 #define DEVBUF_BODY __device__ __forceinline__
+#define DEVBUF_GLOBAL __device__
 #define DEVBUF_UNROLL _Pragma("unroll")
 #define DEVBUF_KEEP_ROLLED _Pragma("unroll 1")
 
@@ -43,6 +44,7 @@ DEVBUF_BODY void in_phase(Step step) {
 
 #include "cuda/kernels/convert_bodies.hpp"
 #include "cuda/kernels/copy_bodies.hpp"
+#include "cuda/kernels/crc_bodies.hpp"
 #include "cuda/kernels/tiled_bodies.hpp"
 
 namespace devbuf::kernels {

@@ -2,6 +2,7 @@
 // run them on the CPU. Whoever includes them first defines:
 //
 //   DEVBUF_BODY                         Marks a function.
+//   DEVBUF_GLOBAL                       Marks a constant that lies in global memory.
 //   DEVBUF_UNROLL, DEVBUF_KEEP_ROLLED   Mark a loop.
 //   load<T>(at), store(at, value)       Reach global memory.
 //   load_shared<T>, store_shared        Reach the block's shared memory, by offset.

@@ -5,6 +5,7 @@
 #include "core/base/tuning.hpp"
 #include "core/host_copy/host_executor.hpp"
 #include "core/stream/tracked_queue.hpp"
+#include "cuda/transfer/checksums.hpp"
 #include "cuda/transfer/conversions.hpp"
 #include "cuda/transfer/copies.hpp"
 #include "cuda/transfer/fills.hpp"
@@ -187,6 +188,7 @@ bool execute_plan(const target& on, const plan& work) {
     stage_downloads(on, work.downloads);
     queued = false;
   }
+  if (!work.checksums.empty()) checksum_on_gpu(on, work.checksums);
   if (has_host_work(work)) {
     if (work.downloads.empty()) on.record_event()->synchronize(on.how.stop);
     execute_on_host(work, on.how);

@@ -1,7 +1,8 @@
-// The C interface's fills and copies.
+// The C interface's fills, copies and checksums.
 #include "core/ops/operations.hpp"
 
 #include "core/ops/batches.hpp"
+#include "core/ops/checksums.hpp"
 #include "python/c_api/completion.hpp"
 #include "python/c_api/pieces.hpp"
 #include "python/c_api/table.hpp"
@@ -131,6 +132,33 @@ devbuf_status copy_blocks(const devbuf_piece* dsts, const std::ptrdiff_t* dst_in
   });
 }
 
+devbuf_status crc32(const devbuf_piece* src, const devbuf_stream* on, std::uint32_t* crc,
+                    devbuf_error* out) noexcept {
+  return operation_entry("crc32", out, [&] {
+    std::uint32_t& result = required(crc, "out");
+    request work("crc32", form::checksums);
+    piece_reader reader;
+    reader.add(work, role::source, src);
+    std::uint32_t found = 0;
+    reader.run(choice_of(on),
+               [&] { perform_checksums(work, {&found, 1}, choice_of(on), never_cancel); });
+    result = found;
+  });
+}
+
+devbuf_status crc32_batch(const devbuf_piece* srcs, std::ptrdiff_t count, const devbuf_stream* on,
+                          std::uint32_t* crcs, devbuf_error* out) noexcept {
+  return operation_entry("crc32_batch", out, [&] {
+    request work("crc32_batch", form::checksums);
+    piece_reader reader;
+    add_sources(work, reader, piece_array(srcs, count, "srcs"));
+    if (count != 0) required(crcs, "out");
+    std::vector<std::uint32_t> found(work.srcs.size());
+    reader.run(choice_of(on), [&] { perform_checksums(work, found, choice_of(on), never_cancel); });
+    std::ranges::copy(found, crcs);
+  });
+}
+
 }  // namespace
 
 void add_operations(devbuf_api& api) noexcept {
@@ -143,6 +171,8 @@ void add_operations(devbuf_api& api) noexcept {
   api.start_write = start_series<form::gather>;
   api.start_read = start_series<form::scatter>;
   api.copy_cast = copy_pairs<true>;
+  api.crc32 = crc32;
+  api.crc32_batch = crc32_batch;
   api.gather_cast = move_series<form::gather, true>;
 }
 

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "core/array/shared_bytes.hpp"
+#include "core/ops/checksums.hpp"
 #include "python/objects/streams.hpp"
 #include "python/ops/item_list.hpp"
 #include "python/ops/operand.hpp"
@@ -148,6 +149,34 @@ ref shared_bytes(state& module, PyObject* objects, PyObject* count) {
   return pairs;
 }
 
+std::size_t crc32(state& module, PyObject* src, PyObject* stream_argument) {
+  const observed_call observed("crc32");
+  const stream_choice choice = read_stream(module, stream_argument);
+  request work("crc32", request::form::checksums);
+  operand_reader reader(module, choice);
+  reader.add(work, role::source, src);
+  reader.check_unchanged(work);
+  std::uint32_t crc = 0;
+  reader.run([&](cancel_token& stop) { perform_checksums(work, {&crc, 1}, choice, stop); });
+  return crc;
+}
+
+ref crc32_batch(state& module, PyObject* src_objects, PyObject* stream_argument) {
+  const observed_call observed("crc32_batch");
+  const stream_choice choice = read_stream(module, stream_argument);
+  const item_list srcs(module, src_objects, "srcs");
+  request work("crc32_batch", request::form::checksums);
+  operand_reader reader(module, choice);
+  add_sources(work, reader, srcs);
+  std::vector<std::uint32_t> crcs(srcs.size());
+  reader.run([&](cancel_token& stop) { perform_checksums(work, crcs, choice, stop); });
+  ref list = steal(PyList_New(std::ssize(crcs)));
+  for (Py_ssize_t i = 0; const std::uint32_t each : crcs) {
+    check(PyList_SetItem(list.get(), i++, steal(PyLong_FromUnsignedLong(each)).release()));
+  }
+  return list;
+}
+
 }  // namespace
 
 void add_batches(PyObject* module) {
@@ -169,6 +198,11 @@ void add_batches(PyObject* module) {
           "dst and src are operands, or equally long lists of them, one for each layer.">(),
       def<"_shared_bytes($module, /, arrays, n)", shared_bytes,
           "A list of (first, second, same_view), as find_shared_bytes(arrays, n) gives it.">(),
+      def<"crc32($module, /, src, *, stream=None)", crc32,
+          "zlib's CRC-32 of src's bytes in C order, computed where they lie.\n\n"
+          "It waits for the result, also with a stream.">(),
+      def<"crc32_batch($module, /, srcs, *, stream=None)", crc32_batch,
+          "A list with crc32() of each piece, in as few launches as possible.">(),
       {}};
   check(PyModule_AddFunctions(module, functions));
 }
