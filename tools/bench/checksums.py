@@ -6,8 +6,8 @@ import zlib
 from peers import noise
 
 import devbuf
-from devbuf._bench.cases import GIB, MIB, size_name
-from devbuf._bench.harness import Case
+from devbuf._cli.cases import GIB, MIB, size_name
+from devbuf._cli.harness import Case
 
 NEVER = 1 << 62
 

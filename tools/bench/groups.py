@@ -3,6 +3,7 @@
 import bandwidth
 import batches
 import calls
+import checksums
 import job_checkpoint
 import job_kv
 import job_server
@@ -24,6 +25,7 @@ ON_GPU = {
     "batches": batches.batches,
     "counts": counts,
     "blocks": batches.blocks,
+    "checksums": checksums.checksums,
     "pending": pending.pending,
     "messages": messages.messages,
 }
