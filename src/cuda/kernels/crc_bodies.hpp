@@ -34,9 +34,8 @@ struct crc_constants {
 };
 DEVBUF_GLOBAL constexpr crc_constants crc_factors;
 
-// Where things are in shared memory. The tile goes first so that the tables are not aligned to
-// their size. Otherwise NVRTC turns each look-up's addition, which is free, into an OR, which is
-// not.
+// Where things are in shared memory. The tile goes first, so that the tables are not aligned to
+// their rows. Otherwise NVRTC turns each look-up's free addition into an OR that costs a cycle.
 constexpr u32 crc_tile_at = 0;
 constexpr u32 crc_next_row_at = crc_tile_at + sizeof(crc_tile);
 constexpr u32 crc_next_column_at = crc_next_row_at + sizeof(crc_table);
@@ -66,10 +65,12 @@ DEVBUF_BODY crc_columns first_word(u64 start, u64 end) {
 // One thread's share of the remainder of the bytes from `start` to `end`, which is aligned. The
 // thread's last word has `after` words after it.
 DEVBUF_BODY u32 column_remainder(u64 start, u64 end, u32 after) {
-  const auto words = static_cast<u32>((end - start) / word_size);
-  if (after > words) return 0;
-  // The rows go in whole batches, of which the first may begin with rows of zeros.
-  const u32 batches = (words - after) / (crc_rows_at_once * crc_threads) + 1;
+  const auto size = static_cast<u32>(end - start);
+  if (after * word_size >= size) return 0;
+  // The rows go in whole batches, of which the first may begin with zeros. All threads have as many
+  // batches, so that a warp's loads stay side by side.
+  const u32 batches = (size - 1) / (crc_rows_at_once * crc_row) + 1;
+  const u32 words = size / word_size;
   u64 at = end - u64{after + 1} * word_size - u64{batches * crc_rows_at_once - 1} * crc_row;
   const u64 whole_from = end - u64{words} * word_size;
   const crc_columns part =
