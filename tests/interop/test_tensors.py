@@ -185,6 +185,7 @@ LONG_CALLS = {
     "write": devbuf.copy,
     "read": lambda tensor, other: devbuf.copy(other, tensor),
     "batch": lambda tensor, other: devbuf.Batch([tensor], [other]).run(),
+    "crc32": lambda tensor, _: devbuf.crc32(tensor),
 }
 
 

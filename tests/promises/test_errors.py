@@ -68,6 +68,7 @@ STREAM_WAITS = {
     "done": lambda it: poll(it.stream),
     "await": lambda it: awaited(it.stream),
     "download": lambda it: it.spare[:8].copy_to(bytearray(8), stream=it.stream),
+    "crc32": lambda it: devbuf.crc32(it.spare[:8], stream=it.stream),
     "C": lambda it: in_c("stream_synchronize", it.stream),
 }
 OTHER_WAITS = {
@@ -78,6 +79,7 @@ OTHER_WAITS = {
     "later transfer": lambda it: awaited(it.writer.write(b"x")),
     "another stream": lambda it: (it.other.wait(it.stream), it.other.synchronize()),
     "tobytes": lambda it: it.target.tobytes(),
+    "crc32 of the bytes": lambda it: devbuf.crc32(it.target),
     "export": lambda it: it.target.__dlpack__(stream=1),
 }
 
