@@ -269,5 +269,13 @@ python.install_sources(
   'devbuf/torch/_tensors.py',
   'devbuf/torch/_to.py',
   'devbuf/torch/_zips.py',
+  'devbuf/torch/dcp/__init__.py',
+  'devbuf/torch/dcp/_chunks.py',
+  'devbuf/torch/dcp/_files.py',
+  'devbuf/torch/dcp/_folder.py',
+  'devbuf/torch/dcp/_hugging_face.py',
+  'devbuf/torch/dcp/_reader.py',
+  'devbuf/torch/dcp/_staging.py',
+  'devbuf/torch/dcp/_writer.py',
   preserve_path: true,
 )

@@ -82,26 +82,26 @@ def replacing_shards(
     with drafts_for(index) as drafts:
         files = [drafts / str(number) for number in range(len(tensors))]
         yield files
-        with _locked(folder):
+        with locked(folder):
             folders.check_sole_model(index, extension)  # a file may have been saved meanwhile
             old = _own_shards(index)
             shards = dict(zip(_new_names(folder, extension, len(files), old), files))
             shard_of = {name: shard for shard, names in zip(shards, tensors) for name in names}
-            _write_index(drafts / INDEX_DRAFT, encode_index(shard_of, total, metadata), sync)
-            _commit(shards, drafts / INDEX_DRAFT, index, old, extension, sync)
+            write_index(drafts / INDEX_DRAFT, encode_index(shard_of, total, metadata), sync)
+            commit(shards, drafts / INDEX_DRAFT, index, old, extension, sync)
     if sync:
         for each in created:
             sync_folder(each.parent)
 
 
-def _write_index(draft: Path, text: bytes, sync: bool) -> None:
+def write_index(draft: Path, text: bytes, sync: bool) -> None:
     with Buffer.open(draft, "x", nbytes=len(text), direct=False) as file:
         file.copy_from(text)
         if sync:
             file.flush()
 
 
-def _commit(
+def commit(
     shards: dict[str, Path], draft: Path, index: Path, old: set[str], extension: str, sync: bool
 ) -> None:
     """Renaming the index is the commit. Until then, no file of the old checkpoint is touched."""
@@ -182,7 +182,7 @@ def _committing() -> set[str]:
 
 
 @contextlib.contextmanager
-def _locked(folder: Path) -> Iterator[None]:
+def locked(folder: Path) -> Iterator[None]:
     """Keeps this machine's other saves out of the folder, where its file system has locks."""
     lock, name = folder / LOCK, os.path.realpath(folder)
     try:

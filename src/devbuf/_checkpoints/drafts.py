@@ -44,6 +44,17 @@ def drafts_for(path: Path) -> Iterator[Path]:
         raise OSError(problem.errno, problem.strerror, str(path)) from None
 
 
+def lasting_drafts(parent: Path) -> tuple[Path, int]:
+    """A hidden folder that outlasts a call, and the descriptor whose closing leaves it dead."""
+    # Until it is locked, another save may take the new folder for a dead one. Then we make another.
+    while True:
+        drafts = parent / (_local_prefix() + os.urandom(8).hex())
+        drafts.mkdir(0o700)
+        with contextlib.suppress(FileNotFoundError), descriptor_of(drafts) as descriptor:
+            if _try_lock(descriptor) is not False and drafts.exists():
+                return drafts, os.dup(descriptor)
+
+
 def note_shards(drafts: Path, new: Mapping[str, Path], old: Iterable[str]) -> None:
     """Notes the shards of a commit, so that whoever clears its drafts can finish it.
 

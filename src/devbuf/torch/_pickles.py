@@ -95,7 +95,7 @@ def read_stubs(records: Mapping[str, _zips.Record]) -> tuple[Any, list[Stub]] | 
         uses += 1
         return torch.storage.TypedStorage(wrap_storage=storages[key], dtype=dtype, _internal=True)
 
-    with _as_damage():
+    with as_damage():
         unpickler = _weights_only_unpickler.Unpickler(io.BytesIO(text), encoding="utf-8")
         unpickler.persistent_load = stand_in
         obj = unpickler.load()
@@ -141,7 +141,7 @@ def _stub(
 
 
 @contextlib.contextmanager
-def _as_damage() -> Iterator[None]:
+def as_damage() -> Iterator[None]:
     """An unpickler that meets nonsense can raise anything."""
     try:
         yield
@@ -152,7 +152,7 @@ def _as_damage() -> Iterator[None]:
 
 
 def load_by_pytorch(file: Buffer, device: torch.device | None) -> Any:
-    with _as_damage():
+    with as_damage():
         return torch.load(
             io.BufferedReader(_zips.Reader(file)), device, weights_only=True, mmap=False
         )
@@ -162,7 +162,7 @@ def verify_in_file(file: Buffer, records: Mapping[str, _zips.Record]) -> None:
     """For the records that PyTorch will read, since it checks no CRC."""
     chosen = {name: it for name, it in records.items() if it.crc is not None}
     if any(it.compressed for it in chosen.values()):
-        with _as_damage(), zipfile.ZipFile(io.BufferedReader(_zips.Reader(file))) as archive:
+        with as_damage(), zipfile.ZipFile(io.BufferedReader(_zips.Reader(file))) as archive:
             damaged = [archive.testzip()]
     else:
         found = checksums.checksums_of([asarray(it.data) for it in chosen.values()])

@@ -18,6 +18,7 @@ from torch.distributed.tensor import DTensor
 
 from devbuf import Array, Buffer, asarray, copy_batch
 from devbuf._checkpoints.garbage import without_collections
+from devbuf._checkpoints.tensors import REFUSALS
 from devbuf.torch._tensors import CPU, DTYPES, PLAIN, has_plain_bytes
 
 ALIGNMENT = 512
@@ -28,6 +29,7 @@ _DTYPES = frozenset(DTYPES.values())
 _IMMUTABLE = frozenset([int, float, bool, str, bytes, type(None)])
 
 _Kind = tuple[torch.Size, torch.dtype, torch.device]
+_Found = dict[int, torch.Tensor]  # by the id of a tensor of the state
 
 
 def is_movable(tensor: torch.Tensor) -> bool:
@@ -108,17 +110,17 @@ class Stager:
     def stage(self, state: dict[str, Any]) -> dict[str, Any]:
         self.wait()
         with without_collections(), torch.inference_mode(False), torch.no_grad():
-            found: dict[int, torch.Tensor] = {}
+            found: _Found = {}
             _collect(state, found)
-            tensors = list(found.values())
-            kinds = [(it.shape, it.dtype, it.device) for it in tensors]
-            if kinds != self._kinds:
-                self.close()
-                allocate = _on_devices if self._staging == "device" else _pinned
-                self._copies, self._dsts = allocate(kinds)
-                self._kinds = kinds
-            staged: dict[str, Any] = self._rebuild(state, dict(zip(found, self._copies)))
-            copy_batch(self._dsts, tensors)
+            staged = self._copy_as_before(state, found)
+            if staged is None:
+                found = {key: it for key, it in found.items() if is_movable(it)}
+                if (kinds := _kinds_of(found)) != self._kinds:
+                    self.close()
+                    allocate = _on_devices if self._staging == "device" else _pinned
+                    self._copies, self._dsts = allocate(kinds)
+                    self._kinds = kinds
+                staged = self._copy(state, found)
 
         frames = traceback.walk_stack(sys._getframe())
         if not any(it.f_globals.get("__name__") == _SAVER for it, _ in frames):
@@ -129,14 +131,29 @@ class Stager:
         self._last = snapshot.save, weakref.ref(snapshot)
         return snapshot
 
-    def _rebuild(self, obj: Any, copies: dict[int, torch.Tensor]) -> Any:
+    def _copy_as_before(self, state: dict[str, Any], found: _Found) -> dict[str, Any] | None:
+        """Asking which tensors devbuf can move would double the pause, so copy_batch finds out."""
+        with contextlib.suppress(*REFUSALS):
+            if _kinds_of(found) == self._kinds:
+                return self._copy(state, found)
+        return None
+
+    def _copy(self, state: dict[str, Any], found: _Found) -> dict[str, Any]:
+        # This comes first, so that copy_batch also waits for what PyTorch queues for it.
+        staged: dict[str, Any] = self._rebuild(state, dict(zip(found, self._copies)))
+        copy_batch(self._dsts, found.values())
+        return staged
+
+    def _rebuild(self, obj: Any, copies: _Found) -> Any:
         if (known := copies.get(id(obj))) is not None:
             return known
         kind = type(obj)
         if kind in _IMMUTABLE:
             return obj
         if kind is DTensor:
-            return self._wrap(self._rebuild(obj._local_tensor, copies), obj._spec)
+            if (local := copies.get(id(obj._local_tensor))) is not None:
+                return self._wrap(local, obj._spec)
+            return DTensor(self._rebuild(obj._local_tensor, copies), obj._spec, requires_grad=False)
         if isinstance(obj, dict):
             return {key: self._rebuild(it, copies) for key, it in obj.items()}
         if kind in (list, tuple):
@@ -157,25 +174,26 @@ class Stager:
         """Making a DTensor takes longer than all else that is done for a tensor here."""
         known = self._dtensors.get(id(local))
         if known is None or not (known._spec is spec or known._spec == spec):
-            known = DTensor(local, spec, requires_grad=False)
-            if type(local) in PLAIN and local.dtype in _DTYPES:
-                self._dtensors[id(local)] = known
+            known = self._dtensors[id(local)] = DTensor(local, spec, requires_grad=False)
         return known
 
 
-def _collect(container: Any, found: dict[int, torch.Tensor]) -> None:
-    """Finds the tensors that devbuf will copy, by their ids."""
+def _collect(container: Any, found: _Found) -> None:
+    """Finds the tensors of PyTorch's plain types, by their ids."""
     for it in container.values() if isinstance(container, dict) else container:
         if type(it) is DTensor:
             it = it._local_tensor
         kind = type(it)
         if kind in PLAIN:
-            if is_movable(it):
-                found[id(it)] = it
+            found[id(it)] = it
         elif kind in (list, tuple) or isinstance(it, dict):
             _collect(it, found)
         elif kind is ShardedTensor:
             _collect([shard.tensor for shard in it.local_shards()], found)
+
+
+def _kinds_of(found: _Found) -> list[_Kind]:
+    return [(it.shape, it.dtype, it.device) for it in found.values()]
 
 
 def _sizes(kinds: list[_Kind]) -> list[int]:

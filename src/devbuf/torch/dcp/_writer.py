@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import collections
+import contextlib
 import dataclasses
 import inspect
 import io
@@ -158,26 +160,34 @@ class FileSystemWriter(filesystem.FileSystemWriter):  # type: ignore[misc]
 def _batches(items: list[Any], planner: Any) -> Iterator[list[Entry]]:
     """The default planner gives the state's own tensors, so those all go in one batch. Another may
     give a new tensor each time, or the same scratch tensor."""
-    lends = all(getattr(type(planner), it, None) is getattr(DefaultSavePlanner, it) for it in _RESOLVING)
+    kind = type(planner)
+    lends = all(getattr(kind, it, None) is getattr(DefaultSavePlanner, it) for it in _RESOLVING)
+    rest = collections.deque(items)
+    while rest:
+        # A full collection would keep the GIL from the training loop for a tenth of a second.
+        # With no gradient, each DTensor is spared a node of autograd.
+        with without_collections() if lends else contextlib.nullcontext(), torch.no_grad():
+            batch = _take_batch(rest, planner, lends)
+        yield batch
+
+
+def _take_batch(items: collections.deque[Any], planner: Any, lends: bool) -> list[Entry]:
     batch: list[Entry] = []
     made = 0
-    for item in items:
-        with torch.no_grad():  # which spares each DTensor a node of autograd
-            data = planner.resolve_data(item)
+    while items and made < BATCH_BYTES:
+        item = items.popleft()
+        data = planner.resolve_data(item)
         if isinstance(data, torch.Tensor) and is_movable(data):
             if not lends:
                 made += data.nbytes
-                data = data.detach().clone() if made < BATCH_BYTES else data
+                data = data.clone() if made < BATCH_BYTES else data
             like = data.dtype, data.shape
             batch.append(Entry(item.index, describe(item.index.fqn, data), like, data.device))
         else:
             text = _saved_by_pytorch(data) if isinstance(data, torch.Tensor) else data.getvalue()
             made += len(text)
             batch.append(Entry(item.index, asarray(text), None, CPU))
-        if made >= BATCH_BYTES:
-            yield batch
-            batch, made = [], 0
-    yield batch
+    return batch
 
 
 def _saved_by_pytorch(tensor: torch.Tensor) -> bytes:
