@@ -6,9 +6,12 @@ import asyncio
 import itertools
 import weakref
 from collections.abc import Generator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from devbuf._native import CompletionQueue, Cursor, Event, Stream
+
+if TYPE_CHECKING:
+    from devbuf._native import _Pieces
 
 _keys = itertools.count()
 
@@ -99,7 +102,7 @@ def wait_for(target: Event | Stream) -> Generator[Any, None, None]:
                 raise
 
 
-def start_transfer(cursor: Cursor, pieces: object, *, exact: bool) -> asyncio.Future[int]:
+def start_transfer(cursor: Cursor, pieces: _Pieces, *, exact: bool) -> asyncio.Future[int]:
     mailbox = running_mailbox()
     future = Transfer(loop=mailbox.loop)
     future.completion_queue = mailbox.completion_queue

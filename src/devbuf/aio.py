@@ -5,9 +5,13 @@ from __future__ import annotations
 import asyncio
 import operator
 import os
+from typing import TYPE_CHECKING
 
 from devbuf._completions import start_transfer
 from devbuf._native import Cursor
+
+if TYPE_CHECKING:
+    from devbuf._native import _Operand, _Pieces, _StreamLike
 
 __all__ = ["Reader", "Writer"]
 
@@ -42,14 +46,14 @@ class Writer(_Positioned):
     its Future is done. With no stream, the Writer has a private one.
     """
 
-    def __init__(self, dst: object, *, stream: object = None) -> None:
+    def __init__(self, dst: _Operand, *, stream: _StreamLike = None) -> None:
         self._cursor = Cursor(dst, stream, True)
 
-    def write_some(self, pieces: object) -> asyncio.Future[int]:
+    def write_some(self, pieces: _Pieces) -> asyncio.Future[int]:
         """Writes the pieces, stopping short only at the end. The result is the bytes taken."""
         return start_transfer(self._cursor, pieces, exact=False)
 
-    def write(self, pieces: object) -> asyncio.Future[int]:
+    def write(self, pieces: _Pieces) -> asyncio.Future[int]:
         """Writes all the pieces, or raises ValueError and writes nothing."""
         return start_transfer(self._cursor, pieces, exact=True)
 
@@ -61,13 +65,13 @@ class Reader(_Positioned):
     its Future is done. With no stream, the Reader has a private one.
     """
 
-    def __init__(self, src: object, *, stream: object = None) -> None:
+    def __init__(self, src: _Operand, *, stream: _StreamLike = None) -> None:
         self._cursor = Cursor(src, stream, False)
 
-    def read_some(self, pieces: object) -> asyncio.Future[int]:
+    def read_some(self, pieces: _Pieces) -> asyncio.Future[int]:
         """Fills the pieces, stopping short only at the end. The result is the bytes read."""
         return start_transfer(self._cursor, pieces, exact=False)
 
-    def read(self, pieces: object) -> asyncio.Future[int]:
+    def read(self, pieces: _Pieces) -> asyncio.Future[int]:
         """Fills all the pieces, or raises EOFError and reads nothing."""
         return start_transfer(self._cursor, pieces, exact=True)

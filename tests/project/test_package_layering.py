@@ -38,7 +38,10 @@ def modules():
 
 
 def imports_in(tree):
-    for node in ast.walk(tree):
+    """At run time. The types of the stubs are imported only for type checkers."""
+    guards = [it for it in ast.walk(tree) if isinstance(it, ast.If)]
+    unrun = {node for it in guards if ast.unparse(it.test) == "TYPE_CHECKING" for node in it.body}
+    for node in set(ast.walk(tree)) - unrun:
         if isinstance(node, ast.Import):
             yield from (it.name for it in node.names)
         elif isinstance(node, ast.ImportFrom):

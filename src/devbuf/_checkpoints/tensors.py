@@ -25,21 +25,21 @@ def check_progress(progress: object) -> None:
         raise TypeError(f"progress must be callable, not {type(progress).__name__}")
 
 
-def describe(name: str, tensor: object) -> Array:
+def describe(name: str, tensor: Any) -> Array:
     try:
         return asarray(tensor)
     except REFUSALS as problem:
         if getattr(tensor, "is_meta", False):
             raise ValueError(
-                f"tensor {name!r} is on the meta device, and has no bytes; to fill such a model,"
-                " use devbuf.torch.load_into"
+                f"tensor {name!r} is on the meta device, and has no bytes; see 'A model on the"
+                " meta device' in devbuf's guide"
             ) from None
         if type(problem) not in REFUSALS:  # another library's own kind
             raise
         raise type(problem)(f"tensor {name!r}: {str(problem).removeprefix('asarray: ')}") from None
 
 
-def describe_all(tensors: Mapping[str, object]) -> dict[str, Array]:
+def describe_all(tensors: Mapping[str, Any]) -> dict[str, Array]:
     try:
         return dict(zip(tensors, map(asarray, tensors.values())))
     except REFUSALS:  # only the slower way can say which

@@ -26,7 +26,7 @@ def noise(size: int, seed: int = 0) -> devbuf.Buffer:
     return data
 
 
-def holds(memory: object, expected: object) -> bool:
+def holds(memory: Any, expected: Any) -> bool:
     actual, wanted = devbuf.Buffer.wrap(memory), devbuf.Buffer.wrap(expected)
     step = 8 * MIB
     scratch = bytearray(min(step, len(wanted)))
@@ -47,7 +47,7 @@ def writing(
     name: str,
     names: dict[str, Any],
     sides: dict[str, str],
-    dst: object,
+    dst: Any,
     expected: object,
     **options: Any,
 ) -> Case:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator, Mapping
-from typing import Union
+from typing import TYPE_CHECKING, Union
 
 from devbuf import Array, Device, default_device
 from devbuf._checkpoints.folders import find_model
@@ -14,6 +14,9 @@ from devbuf._checkpoints.paths import StrPath, as_path, check_finished, check_no
 from devbuf._checkpoints.stored import Stored, open_files
 from devbuf._checkpoints.tensors import Progress, check_mapping
 from devbuf.safetensors import _header
+
+if TYPE_CHECKING:
+    from devbuf._native import _DeviceLike
 
 EXTENSION = ".safetensors"
 Source = Union[StrPath, Mapping[str, object]]
@@ -73,7 +76,7 @@ def open(source: StrPath) -> Checkpoint:
 
 
 def load(
-    source: Source, device: object = None, *, verify: bool = True, progress: Progress = None
+    source: Source, device: _DeviceLike = None, *, verify: bool = True, progress: Progress = None
 ) -> dict[str, Array]:
     """Reads every tensor into a new Array on the device. Any framework takes those by DLPack.
 
