@@ -1,4 +1,4 @@
-"""Loads one rank's share of a checkpoint, renames and fuses tensors, and fills a meta model.
+"""Loads one rank's share of a checkpoint, and renames and fuses tensors.
 
 Under MPI, each rank loads its share of a Llama-style model and says what it got:
 
@@ -62,48 +62,6 @@ def load_shard(parameters, path, rank=0, ranks=1, prefix=""):
     with devbuf.safetensors.open(path) as file:
         tensors = shard(renamed(file, prefix), rank, ranks)
         devbuf.safetensors.load_into(unfused(parameters, tensors), tensors, cast=True)
-
-
-def parameters_on_meta():
-    """Build a model `with` this. Its parameters get no memory, but its buffers are real."""
-    import torch
-
-    def to_meta(module, name, it):
-        return it if it.is_meta else torch.nn.Parameter(it.to("meta"), it.requires_grad)
-
-    return torch.nn.modules.module.register_module_parameter_registration_hook(to_meta)
-
-
-def load_meta(model, source, device=None):
-    """For a transformers model that was built in parameters_on_meta().
-
-    Do not call to_empty(). It would also wipe the buffers that no checkpoint holds, such as the
-    rotary frequencies, and the logits would be wrong. Like from_pretrained(), it returns the model
-    in eval mode. `source` may be a dict that renames or leaves out some of a checkpoint's tensors.
-    """
-    import torch
-
-    arrays = devbuf.safetensors.load(source, device)
-    tensors = {name: torch.from_dlpack(array) for name, array in arrays.items()}
-    # It is not strict only because tied weights are stored once. The checks below do the rest.
-    missing, unexpected = model.load_state_dict(tensors, strict=False, assign=True)
-    if unexpected:  # such as the scales of a quantised model, without which its weights are wrong
-        raise KeyError(f"the model has no place for {unexpected[:5]}")
-    assigned = model.state_dict(keep_vars=True)
-    model.tie_weights()
-    tied = model.state_dict(keep_vars=True)
-    stored = {name: it for name, it in assigned.items() if name not in missing}
-    filled = {id(it) for it in stored.values()}
-    empty = [name for name in missing if id(tied[name]) not in filled]
-    empty += [name for name, buffer in model.named_buffers() if buffer.is_meta]
-    if empty:
-        raise KeyError(f"the checkpoint does not fill {empty[:5]}")
-    for name, tensor in stored.items():
-        retied = name in tensors and tied[name] is not tensor
-        if retied and not torch.equal(tied[name], tensor):
-            raise ValueError(f"{name} is tied to a weight whose stored tensor differs")
-    # The weights are there already, so this moves only the buffers that are not stored.
-    return model.to(next(iter(tensors.values())).device).eval()
 
 
 def main(path):

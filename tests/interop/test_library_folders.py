@@ -86,14 +86,21 @@ def test_a_save_does_not_leave_diffusers_with_the_old_weights(tmp_path, options)
 def test_the_meta_recipe_gives_the_logits_of_from_pretrained(tmp_path):
     """GPT-2 has both dropout and tied weights."""
     transformers = pytest.importorskip("transformers")
-    example = runpy.run_path(str(ROOT / "docs/examples/checkpoint.py"))
+    example = runpy.run_path(str(ROOT / "docs/examples/meta_model.py"))
     kind, tokens = transformers.GPT2LMHeadModel, torch.arange(8)[None]
     config = transformers.GPT2Config(n_embd=8, n_layer=1, n_head=2, vocab_size=32)
     kind(config).save_pretrained(tmp_path)
-    with example["parameters_on_meta"]():
-        model = kind(config)
-    example["load_meta"](model, tmp_path, "cpu")
+    model = example["load_model"](lambda: kind(config), tmp_path, "cpu")
     torch.testing.assert_close(model(tokens).logits, kind.from_pretrained(tmp_path)(tokens).logits)
+
+
+@pytest.mark.parametrize("shard_bytes", [None, 2000])
+def test_transformers_reads_files_with_checksums(tmp_path, shard_bytes):
+    (model := llama(0)).config.save_pretrained(tmp_path)
+    path = tmp_path if shard_bytes else tmp_path / "model.safetensors"
+    options = {"metadata": {"format": "pt"}, "max_shard_bytes": shard_bytes}
+    devbuf.safetensors.save(model.state_dict(), path, checksums=True, **options)
+    assert_loads(tmp_path, type(model).from_pretrained(tmp_path).state_dict())
 
 
 def test_an_adapter_of_peft(tmp_path):

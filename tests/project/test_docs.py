@@ -30,6 +30,8 @@ def test_examples_are_found():
 
 @pytest.mark.parametrize("page", list(filter(examples_in, PAGES)), ids=lambda page: page.name)
 def test_examples_run(page, device, monkeypatch, tmp_path):
+    if "import torch\n" in "".join(examples_in(page)):
+        pytest.importorskip("torch")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("DEVBUF_DEVICE", str(device))
     names = {"__name__": "__main__"}

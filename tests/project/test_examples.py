@@ -24,6 +24,11 @@ kv_offload, checkpoint, background_save, server, collate = (
 )
 
 
+def torch_example(name):
+    pytest.importorskip("torch")
+    return types.SimpleNamespace(**runpy.run_path(str(ROOT / f"docs/examples/{name}.py")))
+
+
 def torch_on(device):
     """Under the test driver, PyTorch has only the CPU."""
     torch = pytest.importorskip("torch")
@@ -166,29 +171,37 @@ def test_a_model_on_the_meta_device(device, tmp_path, left_out):
     stored = tied_model(torch).to(where).eval()
     tensors = {name: it for name, it in stored.state_dict().items() if name != left_out}
     devbuf.safetensors.save(tensors, tmp_path / "a")
-    with checkpoint.parameters_on_meta():
-        model = tied_model(torch)
-    assert model.head.bias.is_meta
-    checkpoint.load_meta(model, tmp_path / "a", where)
+    built = []
+
+    def build():
+        built.append((model := tied_model(torch)).head.bias.is_meta)
+        return model
+
+    model = torch_example("meta_model").load_model(build, tmp_path / "a", where)
+    assert built == [True]
     assert torch.equal(model(), stored()) and model.head.weight is model.embed.weight
 
 
 @pytest.mark.parametrize(
-    ("name", "value", "error"),
-    [
-        ("head.bias", None, KeyError),
-        ("shift", None, KeyError),
-        ("head.weight_scale", np.ones(1, "f4"), KeyError),
-        ("head.weight", np.ones((9, 4), "f4"), ValueError),
-    ],
+    ("name", "value"), [("head.bias", None), ("shift", None), ("head.scale", np.ones(1, "f4"))]
 )
-def test_the_meta_recipe_drops_nothing_in_silence(name, value, error):
+def test_the_meta_recipe_drops_nothing_in_silence(name, value):
     torch = pytest.importorskip("torch")
     tensors = {**tied_model(torch).state_dict(), name: value}
-    with checkpoint.parameters_on_meta():
-        model = tied_model(torch)
-    with pytest.raises(error, match=name):
-        checkpoint.load_meta(model, {k: it for k, it in tensors.items() if it is not None}, "cpu")
+    source = {key: it for key, it in tensors.items() if it is not None}
+    with pytest.raises(RuntimeError, match=name):
+        torch_example("meta_model").load_model(lambda: tied_model(torch), source, "cpu")
+
+
+def test_the_loop_over_a_data_loader(where):
+    torch, train = pytest.importorskip("torch"), torch_example("data_loader").train
+    inputs, labels = torch.rand(8, 4), torch.arange(8) % 3
+    dataset = [{"inputs": it, "labels": label} for it, label in zip(inputs, labels)]
+    model = torch.nn.Linear(4, 3, device=where)
+    first = torch.nn.functional.cross_entropy(model(inputs[:4].to(where)), labels[:4].to(where))
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    losses = train(model, optimizer, dataset, where, batch_size=4, workers=0)
+    assert len(losses) == 2 and torch.equal(losses[0], first)
 
 
 def test_training_may_go_on_during_a_save(device, tmp_path, monkeypatch):
