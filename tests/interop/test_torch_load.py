@@ -114,13 +114,12 @@ def test_the_tensors_are_pytorchs_own(tmp_path, where, name):
     before = 0 if where == "cpu" else torch.cuda.memory_allocated()
     tensor = devbuf.torch.load(tmp_path / name, where)["w"]
     assert where == "cpu" or torch.cuda.memory_allocated() - before >= tensor.nbytes
-    seen = []
+    tensor.untyped_storage().resize_(0)
+    assert where == "cpu" or torch.cuda.memory_allocated() == before
+    seen, tensor = [], devbuf.torch.load(tmp_path / name, where)["w"]
     tensor.requires_grad_().register_hook(seen.append)
     tensor.sum().backward()
     assert len(seen) == 1
-    tensor.untyped_storage().resize_(0)
-    del tensor, seen[0]
-    assert where == "cpu" or torch.cuda.memory_allocated() == before
 
 
 def test_other_devices_and_modes(path):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import operator
 from collections.abc import Generator
 from typing import Any
@@ -40,12 +41,12 @@ def load(
     check_floating(dtype)
     where = None if device is None else resolve(device)
     place = placement(where)
-    with without_collections():
-        opened = Opened(source, verify, where)
-    opened.stored.check_present(opened.stored.absent)
-    total = 0 if progress is None else opened.stored_bytes()
-    with Mover(opened.files, progress, total) as mover:
+    with contextlib.ExitStack() as stack:
         with without_collections():
+            opened = Opened(source, verify, where)
+            opened.stored.check_present(opened.stored.absent)
+            total = 0 if progress is None else opened.stored_bytes()
+            mover = stack.enter_context(Mover(opened.files, progress, total))
             if opened.pickled:
                 obj = opened.read("", opened.obj, mover, place, dtype)
             else:
@@ -75,7 +76,8 @@ def iterate(
     where = None if device is None else resolve(device)
     place = placement(where)
     # What torch.load has to read waits on the host, so that the bound holds on the GPU.
-    opened = Opened(source, verify, None if where is None else CPU)
+    with without_collections():
+        opened = Opened(source, verify, None if where is None else CPU)
     opened.stored.check_present(opened.stored.absent)
     values = dict(opened.mapping())
     opened.obj = None  # it would keep each tensor that takes a stub's place

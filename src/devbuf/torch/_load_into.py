@@ -1,12 +1,13 @@
 """Loads a checkpoint into a module, as load_state_dict() does, but with no second copy of it.
 
-Tensors that PyTorch's own code would only copy are filled first, in one batch. If any module has
+Tensors that PyTorch's own code would only copy are filled first, in batches. If any module has
 loading code of its own, load_state_dict() then runs as well, and reads the rest as it goes.
 """
 
 from __future__ import annotations
 
 import collections
+import contextlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,10 +17,10 @@ from torch.nn.modules.module import _IncompatibleKeys
 from devbuf import Array
 from devbuf._checkpoints.garbage import without_collections
 from devbuf._checkpoints.paths import some_of
-from devbuf._checkpoints.tensors import Progress, describe_all
+from devbuf._checkpoints.tensors import Progress, describe_all, size_of
 from devbuf._native import _shared_bytes
 from devbuf.safetensors._checkpoint import Source
-from devbuf.torch._mover import BATCH_BYTES, Mover
+from devbuf.torch._mover import Mover
 from devbuf.torch._placeholders import Placeholders
 from devbuf.torch._sources import Opened, Placement
 from devbuf.torch._survey import EXTRA_STATE, Survey
@@ -50,42 +51,29 @@ def load_into(
             " tensors, use devbuf.safetensors.load_into"
         )
     where = CPU if device is None else resolve(device)
-    with without_collections():
-        opened = Opened(source, verify, CPU)
-        state = opened.mapping()
-        survey = Survey(module, state)
-        copies = _plain_copies(module, survey, opened)
-        missing, unexpected = survey.mismatches(state)
-    opened.stored.check_present(missing)
-    if strict and (missing or unexpected) and not survey.edits_mismatches:
-        lists = {"Missing": missing, "Unexpected": unexpected}
-        quoted = {title: [f'"{it}"' for it in names] for title, names in lists.items() if names}
-        problems = [f"{title} key(s) in state_dict: {some_of(it)}." for title, it in quoted.items()]
-        raise _refusal(module, opened, problems)
-
-    left = [name for name in state if name not in copies]
-    has_own_code = survey.has_own_code or len(left) > len(unexpected)
-    distinct, overlap = _without_repeats(copies)
-    total = 0
-    if progress is not None:
-        total = sum(src.nbytes for _, src, _ in distinct.values())
-        rest = [opened.unread(name, state[name]) for name in left if has_own_code]
-        total += sum(it[0].nbytes for it in rest if it)
-    # The second thread only gains where there is allocating to do meanwhile.
-    with Mover(opened.files, progress, total, BATCH_BYTES if survey.on_meta else None) as mover:
-        made = {}
+    with contextlib.ExitStack() as stack:
         with without_collections():
-            for name, (dst, src, crc) in distinct.items():
-                if dst.is_meta:
-                    real = _real(dst, allocate(name, src, where, dst.dtype, dst.stride()))
-                    made[id(dst)], dst = real, real
-                mover.add(name, dst, src, crc)
-                if overlap:  # where destinations overlap, the last one wins
-                    mover.finish()
+            opened = Opened(source, verify, CPU)
+            state = opened.mapping()
+            survey = Survey(module, state)
+            copies = _plain_copies(module, survey, opened)
+            keys = _IncompatibleKeys(*survey.mismatches(state))
+            opened.stored.check_present(keys.missing_keys)
+            if strict and any(keys) and not survey.edits_mismatches:
+                raise _refusal(module, opened, _describe(keys))
+            left = [name for name in state if name not in copies]
+            has_own_code = survey.has_own_code or len(left) > len(keys.unexpected_keys)
+            distinct, overlap = _without_repeats(copies)
+            total = 0
+            if progress is not None:
+                rest = [opened.unread(name, state[name]) for name in left if has_own_code]
+                total = size_of([it[1] for it in distinct.values()] + [it[0] for it in rest if it])
+            mover = stack.enter_context(Mover(opened.files, progress, total))
+            made = _start(distinct, overlap, mover, where)
         mover.finish()
         survey.replace(made)
         if not has_own_code:
-            return _IncompatibleKeys(missing, unexpected)
+            return keys
         result = _load_rest(module, survey, opened, copies, mover, where, strict)
     if progress is not None:
         progress(total, total)
@@ -112,6 +100,24 @@ def _plain_copies(module: torch.nn.Module, survey: Survey, opened: Opened) -> _C
     if problems:
         raise _refusal(module, opened, problems)
     return copies
+
+
+def _start(copies: _Copies, overlap: bool, mover: Mover, where: torch.device) -> dict[int, Any]:
+    """Returns the tensors that it has made, by the ids of those on the meta device."""
+    made = {}
+    for name, (dst, src, crc) in copies.items():
+        if dst.is_meta:
+            made[id(dst)] = _real(dst, allocate(name, src, where, dst.dtype, dst.stride()))
+        mover.add(name, made.get(id(dst), dst), src, crc)
+        if overlap:  # where destinations overlap, the last one wins
+            mover.finish()
+    return made
+
+
+def _describe(keys: _IncompatibleKeys) -> list[str]:
+    quoted = [[f'"{name}"' for name in names] for names in keys]
+    pairs = zip(["Missing", "Unexpected"], quoted)
+    return [f"{title} key(s) in state_dict: {some_of(it)}." for title, it in pairs if it]
 
 
 def _refusal(module: torch.nn.Module, opened: Opened, problems: list[str]) -> RuntimeError:

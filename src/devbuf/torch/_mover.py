@@ -37,7 +37,6 @@ class Mover:
     """Use it in `with`, on one thread. Leaving the block drops whatever has not been started.
 
     `files` are those of the sources, and `total` is the count of bytes that `progress` is given.
-    With `batch_bytes=None` nothing is moved until finish(), which then makes one batch of it all.
     """
 
     def __init__(
@@ -45,7 +44,7 @@ class Mover:
         files: Iterable[HeldFile] = (),
         progress: Progress = None,
         total: int = 0,
-        batch_bytes: int | None = BATCH_BYTES,
+        batch_bytes: int = BATCH_BYTES,
     ) -> None:
         check_progress(progress)
         self._files = collections.defaultdict(list)
@@ -57,6 +56,7 @@ class Mover:
         self._changed = threading.Condition()
         self._thread: threading.Thread | None = None
         self._running = self._stopping = False
+        self._can_start = True
         self._failure: BaseException | None = None
         self._landed = self._landed_bytes = self._added_bytes = self._bypassed_bytes = 0
         self.added = 0
@@ -121,7 +121,7 @@ class Mover:
             torch.cuda.current_stream(dst.device).synchronize()
 
     def _start(self) -> None:
-        if self._batch_bytes is None or self._failure:
+        if self._failure or not self._can_start:
             return
         thread = threading.Thread(target=self._run, name="devbuf move")
         self._running = True
@@ -129,7 +129,7 @@ class Mover:
             thread.start()
             self._thread = thread
         except RuntimeError:  # no thread starts while Python is ending
-            self._running, self._batch_bytes = False, None
+            self._running = self._can_start = False
 
     def _run(self) -> None:
         try:

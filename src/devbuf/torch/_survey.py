@@ -45,7 +45,8 @@ class Survey:
         ):
             for key, tensor in table.items():
                 if tensor is not None and key not in left_out:
-                    self.tensors[name := prefix + key] = tensor
+                    name = prefix + key
+                    self.tensors[name] = tensor
                     if plain:
                         self.plain[name], self._expected[name] = tensor, None
                     if tensor.is_meta:
@@ -85,7 +86,6 @@ class Survey:
         if not missing:
             return missing
         absent = set(missing)
-        # Before the module's own code has run, any name that it handles may yet be filled.
         filled = {id(it): it for name, it in self.tensors.items() if name not in absent}
         missing = [name for name in missing if id(self.tensors.get(name)) not in filled]
         in_storage = collections.defaultdict(list)

@@ -12,6 +12,7 @@ import torch
 from torch.autograd import forward_ad
 
 from devbuf import asarray, copy_batch
+from devbuf._checkpoints.garbage import without_collections
 from devbuf.torch._ahead import ahead
 from devbuf.torch._mover import Mover
 from devbuf.torch._tensors import CONVERSIONS, PLACES, DeviceLike, has_plain_bytes, resolve
@@ -41,12 +42,12 @@ def to(obj: Movable, device: DeviceLike, *, dtype: torch.dtype | None = None) ->
     return moved
 
 
-def _is_ours(tensor: torch.Tensor, device: torch.device, dtype: torch.dtype) -> bool:
+def _is_worth_it(tensor: torch.Tensor, device: torch.device, dtype: torch.dtype) -> bool:
     if tensor.device == device and (
         tensor.dtype is dtype or not tensor.is_cpu or tensor.numel() * 4 < CONVERTED_MIN_BYTES
     ):
         return False
-    return (tensor.dtype, dtype) in CONVERSIONS and has_plain_bytes(tensor)
+    return (tensor.dtype, dtype) in CONVERSIONS
 
 
 class _Nest:
@@ -69,7 +70,8 @@ class _Nest:
         if isinstance(obj, torch.Tensor):
             dtype = self.dtype or obj.dtype
             tracked = obj.requires_grad and torch.is_grad_enabled()
-            if tracked or not (self.reachable and _is_ours(obj, self.device, dtype)):
+            ours = self.reachable and _is_worth_it(obj, self.device, dtype) and has_plain_bytes(obj)
+            if tracked or not ours:
                 return obj.to(self.device, dtype)
             self.srcs.append(obj)
             self.dsts.append(new := torch.empty_like(obj, dtype=dtype, device=self.device))
@@ -102,7 +104,7 @@ def _move_module(module: Any, device: torch.device, dtype: torch.dtype | None) -
     apply = module._apply
 
     def apply_ahead(convert: Callable[..., torch.Tensor], *more: Any, **options: Any) -> Any:
-        with _converting_ahead(module, convert) as quicker:
+        with without_collections(), _converting_ahead(module, convert) as quicker:
             return apply(quicker, *more, **options)
 
     own["_apply"] = apply_ahead
@@ -119,26 +121,31 @@ def _converting_ahead(module: Any, convert: Callable[..., torch.Tensor]) -> Iter
         probe = convert(torch.empty(0, dtype=dtype, device=device))
         return probe.device, probe.dtype
 
-    def chosen(it: torch.Tensor) -> bool:
-        if not has_plain_bytes(it):
+    def target_of(tensor: torch.Tensor) -> tuple[torch.device, torch.dtype]:
+        return target(tensor.device, tensor.dtype)
+
+    def is_ours(tensor: torch.Tensor) -> bool:
+        if not has_plain_bytes(tensor):
             return False
-        device, dtype = target(it.device, it.dtype)
-        return device.type in PLACES and _is_ours(it, device, dtype)
+        device, dtype = target_of(tensor)
+        return _is_worth_it(tensor, device, dtype) and device.type in PLACES
 
     # Each tensor leaves these as it is done, so that its old memory is freed, as it is by PyTorch.
-    waiting = {id(it): it for it in _tensors_of(module) if chosen(it)}
+    waiting = {id(it): it for it in _tensors_of(module) if is_ours(it)}
     ready: dict[int, torch.Tensor] = {}
 
-    def bytes_for(old: torch.Tensor) -> int:
-        return int(old.numel() * target(old.device, old.dtype)[1].itemsize)
+    def sizes() -> Iterator[tuple[int, int]]:
+        for key in list(waiting):
+            yield key, waiting[key].numel() * target_of(waiting[key])[1].itemsize
 
     def start(key: int, mover: Mover) -> tuple[int, torch.Tensor]:
+        # devbuf gets each tensor's `data`, since swap_tensors() refuses a tensor that is exported.
         old = waiting[key].data
-        device, dtype = target(old.device, old.dtype)
+        device, dtype = target_of(old)
         new = torch.empty_like(old, dtype=dtype, device=device)
         if old.is_cuda:
             mover.follow_stream(old)
-        mover.add("", new, asarray(old))
+        mover.add("", new.data, asarray(old))
         return key, new
 
     def quicker(tensor: torch.Tensor) -> torch.Tensor:
@@ -149,7 +156,7 @@ def _converting_ahead(module: Any, convert: Callable[..., torch.Tensor]) -> Iter
         del waiting[key]
         return ready.pop(key)
 
-    results = ahead([(key, bytes_for(it)) for key, it in waiting.items()], start, AHEAD_BYTES)
+    results = ahead(sizes(), start, AHEAD_BYTES)
     with contextlib.closing(results):
         yield quicker
 
