@@ -287,6 +287,17 @@ def test_a_flipped_bit_is_found(tmp_path, path, where, case):
     devbuf.torch.load_into(make(2).to(where), path, verify=False)
 
 
+def test_damage_is_raised_even_if_the_modules_own_code_hides_it(path):
+    class Lenient(nn.Linear):
+        def _load_from_state_dict(self, *arguments):
+            super()._load_from_state_dict(*arguments[:-1], [])  # which drops the error messages
+
+    devbuf.torch.save(saved := Lenient(8, 8), path, checksums=True)
+    flip_a_bit_of(path, saved.weight)
+    with pytest.raises(ValueError, match=r"'weight' of .* is damaged"):
+        devbuf.torch.load_into(Lenient(8, 8), path)
+
+
 def test_a_backward_pass_sees_that_the_weights_changed(path):
     devbuf.torch.save(Net(1), path)
     loss = (net := Net(2))().square().sum()

@@ -182,12 +182,13 @@ def _load_rest(
         with module.register_load_state_dict_post_hook(excuse_ties), placeholders:
             result = module.load_state_dict(state, strict)
     except RuntimeError:
-        if placeholders.failure:
-            raise placeholders.failure from None
-        raise
+        if not placeholders.failure:
+            raise
     finally:
         kept = placeholders.used - unfilled if not placeholders.failure else set()
         survey.replace({id(it): metas[key] for key, it in made.items() if id(it) not in kept})
+    if placeholders.failure:
+        raise placeholders.failure
     del state
     placeholders.leave_none_in(module)
     return result
