@@ -8,6 +8,7 @@ import job_checkpoint
 import job_kv
 import job_server
 import job_sharing
+import job_torch
 import layouts
 import messages
 import pending
@@ -38,6 +39,7 @@ JOBS = {
     "first-calls": calls.first_calls,
     "kv": job_kv.kv,
     "checkpoint": job_checkpoint.checkpoint,
+    "torch": job_torch.torch_job,
     "server": job_server.serving,
     "sharing": job_sharing.sharing,
     "prepared": prepared.prepared,
