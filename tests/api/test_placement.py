@@ -1,7 +1,9 @@
 """Priorities, advice on managed memory, where pinned memory lies, and the counts of all memory."""
 
 import ctypes
+import mmap
 import os
+import re
 
 import numpy as np
 import pytest
@@ -199,3 +201,17 @@ def test_pinned_and_staging_memory_prefer_the_gpus_node(
     preload = f"{build}/preload/libmade_up_topology.so {os.environ.get('LD_PRELOAD', '')}"
     result = python("-c", code, LD_PRELOAD=preload, TEST_PCI=str(tmp_path), TEST_POLICY=policy)
     assert (result.returncode, result.stderr, result.stdout.splitlines()) == (0, "", expected)
+
+
+@pytest.mark.skipif(not os.path.exists("/sys/kernel/mm/transparent_hugepage"), reason="has none")
+def test_huge_pages_are_asked_for_within_a_host_buffer(device):
+    def is_advised(address):
+        with open("/proc/self/smaps") as file:
+            areas = re.findall(r"^(\w+)-(\w+) .*?^VmFlags:(.*?)$", file.read(), re.M | re.S)
+        return any(int(a, 16) <= address < int(b, 16) and " hg" in it for a, b, it in areas)
+
+    whole = Buffer.wrap(mmap.mmap(-1, 16 * MIB, mmap.MAP_PRIVATE))
+    whole.advise()
+    whole[: 8 * MIB].advise(huge_pages=True)
+    assert [is_advised(whole.ptr + it * MIB) for it in (4, 12)] == [True, False]
+    assert Buffer(MIB, device).advise(huge_pages=True) is None

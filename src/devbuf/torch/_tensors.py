@@ -6,7 +6,7 @@ from typing import Union
 
 import torch
 
-from devbuf import Array, Device
+from devbuf import Array, Buffer, Device
 from devbuf._checkpoints.tensors import label
 from devbuf.safetensors._header import CODES
 
@@ -17,6 +17,8 @@ CPU = torch.device("cpu")
 PLACES = ("cpu",) if torch.version.hip else ("cpu", "cuda")
 PLAIN = (torch.Tensor, torch.nn.Parameter)
 DTYPES = {name: getattr(torch, name) for name in [*CODES, "complex128"] if hasattr(torch, name)}
+# NumPy asks for huge pages from the same size.
+HUGE_PAGES_MIN_BYTES = 4 << 20
 
 _COMMON = (torch.float16, torch.bfloat16, torch.float32)
 _NARROW = (torch.float8_e4m3fn, torch.float8_e5m2)
@@ -77,10 +79,21 @@ def allocate(
     # empty_like is of no use here: for a meta tensor it first imports SymPy, which takes 0.3 s.
     try:
         if strides is None:
-            return torch.empty(src.shape, dtype=dtype, device=device)
-        return torch.empty_strided(src.shape, strides, dtype=dtype, device=device)
+            tensor = torch.empty(src.shape, dtype=dtype, device=device)
+        else:
+            tensor = torch.empty_strided(src.shape, strides, dtype=dtype, device=device)
     except RuntimeError as problem:  # which a full GPU's OutOfMemoryError is
         raise type(problem)(f"{label(name, src)}: {problem}") from None
+    return with_huge_pages(tensor)
+
+
+def with_huge_pages(new: torch.Tensor) -> torch.Tensor:
+    """Most of the time of filling new host memory goes to faulting in its pages, and PyTorch's
+    allocator does not ask for huge ones."""
+    if new.is_cpu and new.nbytes >= HUGE_PAGES_MIN_BYTES and type(new) is torch.Tensor:
+        storage = new.untyped_storage()
+        Buffer.from_address(storage.data_ptr(), storage.nbytes()).advise(huge_pages=True)
+    return new
 
 
 def floats_as(dtype: torch.dtype | None, stored: torch.dtype) -> torch.dtype:

@@ -15,7 +15,14 @@ from devbuf import asarray, copy_batch
 from devbuf._checkpoints.garbage import without_collections
 from devbuf.torch._ahead import ahead
 from devbuf.torch._mover import Mover
-from devbuf.torch._tensors import CONVERSIONS, PLACES, DeviceLike, has_plain_bytes, resolve
+from devbuf.torch._tensors import (
+    CONVERSIONS,
+    PLACES,
+    DeviceLike,
+    has_plain_bytes,
+    resolve,
+    with_huge_pages,
+)
 
 Movable = TypeVar("Movable")
 
@@ -74,7 +81,8 @@ class _Nest:
             if tracked or not ours:
                 return obj.to(self.device, dtype)
             self.srcs.append(obj)
-            self.dsts.append(new := torch.empty_like(obj, dtype=dtype, device=self.device))
+            new = with_huge_pages(torch.empty_like(obj, dtype=dtype, device=self.device))
+            self.dsts.append(new)
             return new
         return obj if kind in (str, int, float) else self._move_other(obj)
 
@@ -142,7 +150,7 @@ def _converting_ahead(module: Any, convert: Callable[..., torch.Tensor]) -> Iter
         # devbuf gets each tensor's `data`, since swap_tensors() refuses a tensor that is exported.
         old = waiting[key].data
         device, dtype = target_of(old)
-        new = torch.empty_like(old, dtype=dtype, device=device)
+        new = with_huge_pages(torch.empty_like(old, dtype=dtype, device=device))
         if old.is_cuda:
             mover.follow_stream(old)
         mover.add("", new.data, asarray(old))

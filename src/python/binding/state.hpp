@@ -15,7 +15,7 @@ struct import_caches;
 #define DEVBUF_WORDS(X)                                                                            \
   X(arrays) X(base) X(cast) X(completion_queue) X(copy) X(cuda_stream) X(data) X(descr) X(detach)  \
   X(device) X(direct) X(dl_device) X(dst) X(dst_index) X(dsts) X(dtype) X(event_or_stream)         \
-  X(exact) X(facts) X(failures) X(file) X(fills) X(first) X(header) X(hold) X(is_conj) X(is_neg)   \
+  X(exact) X(facts) X(failures) X(file) X(fills) X(first) X(header) X(hold) X(huge_pages) X(is_conj) X(is_neg)   \
   X(iterable) X(keep) X(key) X(kind) X(later) X(layout) X(mask) X(max_version) X(mode) X(n)        \
   X(name) X(nbytes) X(obj) X(offset) X(ordered) X(owner) X(pieces) X(preferred) X(priority)        \
   X(progress) X(protocol) X(ptr) X(read_mostly) X(readonly) X(record_stream) X(resizable) X(shape) \

@@ -1,4 +1,5 @@
-// Tells the driver where a managed Buffer's pages should be.
+// Tells the driver where a managed Buffer's pages should be, and Linux how large a host Buffer's.
+#include "core/base/pages.hpp"
 #include "python/objects/streams.hpp"
 #include "python/types/buffers.hpp"
 #include "python/types/devices.hpp"
@@ -27,10 +28,18 @@ void prefetch_buffer(buffer_object& self, PyObject* device_spec, PyObject* strea
   });
 }
 
-void advise_buffer(buffer_object& self, PyObject* read_mostly, PyObject* preferred) {
+void advise_buffer(buffer_object& self, PyObject* read_mostly, PyObject* preferred,
+                   PyObject* huge_pages) {
   managed_advice advice{.forgets_preferred = preferred == Py_False};
   if (read_mostly != Py_None) advice.read_mostly = is_true(read_mostly);
   const device_choice where(*self.module, advice.forgets_preferred ? Py_None : preferred);
+  if (huge_pages != Py_None && is_true(huge_pages)) {
+    self.check_open();
+    const intrusive_ptr<memory_owner> host_owner = self.checked_owner();
+    const extent bytes = self.array.span();
+    if (self.array.kind == memory_kind::pageable || self.array.kind == memory_kind::unknown_host)
+      without_gil([&](cancel_token&) { pages.prefer_huge(bytes); });
+  }
   if (!has_managed_bytes(self)) return;
   const intrusive_ptr<memory_owner> owner = self.checked_owner();
   if (owner) owner->note_advice();

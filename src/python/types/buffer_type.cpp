@@ -110,10 +110,11 @@ PyMethodDef* buffer_methods() noexcept {
           "Gets the memory again, at the same address. A failed call can be repeated.">(),
       def<"Buffer.prefetch($self, /, device=None, *, stream=None)", prefetch_buffer,
           "Moves managed memory to the device. On other kinds it does nothing.">(),
-      def<"Buffer.advise($self, /, *, read_mostly=None, preferred=None)", advise_buffer,
+      def<"Buffer.advise($self, /, *, read_mostly=None, preferred=None, huge_pages=False)",
+          advise_buffer,
           "Tells the driver how managed memory is used. On other kinds it does nothing.\n\n"
           "preferred is the device where it should stay. False takes either advice back, and\n"
-          "None leaves it as it is.">(),
+          "None leaves it as it is. huge_pages asks Linux for those, for new pageable memory.">(),
       def<"Buffer.flush($self, /)", flush_buffer,
           "Waits for devbuf's queued writes to a file, and makes them durable.">(),
       def<"Buffer.fill($self, /, value, *, stream=None)", fill_method,

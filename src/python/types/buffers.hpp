@@ -33,7 +33,8 @@ bool is_suspended(buffer_object& self);
 
 // Where managed memory's pages are.
 void prefetch_buffer(buffer_object& self, PyObject* device_spec, PyObject* stream_argument);
-void advise_buffer(buffer_object& self, PyObject* read_mostly, PyObject* preferred);
+void advise_buffer(buffer_object& self, PyObject* read_mostly, PyObject* preferred,
+                   PyObject* huge_pages);
 
 // Pickling. An Array's stored form has a Buffer's header and bytes, and so its version too.
 inline constexpr int memory_pickle_version = 1;
