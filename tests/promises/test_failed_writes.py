@@ -215,3 +215,26 @@ def test_however_the_process_ends_writes_finish_and_failures_are_printed(
     lines = re.findall(r"^devbuf: .*", result.stderr, re.M)
     names = [re.fullmatch(r".*File too large; incomplete: '.*/(\w+)'", it) for it in lines]
     assert sorted(it[1] if it else "" for it in names) == ["bad1", "bad2"], result.stderr
+
+
+@in_background
+@pytest.mark.parametrize("dropped_early", [False, True])
+@pytest.mark.parametrize("option", ["shareable", "suspendable"])
+def test_a_failure_does_not_pass_to_new_memory_at_its_address(
+    tmp_path, device, option, dropped_early
+):
+    file = file_of(tmp_path / "a", DATA)
+    os.truncate(tmp_path / "a", 0)
+    stream = devbuf.Stream(device)
+    for _ in range(4):
+        memory = Buffer(SIZE, device, **{option: True})
+        memory.fill(1)
+        assert memory.tobytes() == b"\1" * SIZE
+        memory.copy_from(file, stream=stream)
+        if not dropped_early:
+            over(stream)
+        memory.close()
+        over(stream)
+        stream.device.trim()
+    with raises_for("a"):
+        stream.synchronize()

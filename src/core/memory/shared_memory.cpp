@@ -6,6 +6,7 @@
 #include <map>
 
 #include "core/memory/pinnable_pages.hpp"
+#include "core/stream/failed_work.hpp"
 #include "core/stream/pending_search.hpp"
 
 namespace devbuf {
@@ -40,9 +41,11 @@ shared_memory::shared_memory(intrusive_ptr<mapping> mapped, descriptor handle,
     : pages_(std::move(mapped)), descriptor_(std::move(handle)), facts_(facts), ordinal_(ordinal) {
   const bool on_host = ordinal == cpu_ordinal;
   counted_.emplace(device_at(ordinal).meter(on_host ? memory_kind::pageable : kind()), facts.size);
+  failed_work::forget(pages_->bytes());
 }
 
 shared_memory::~shared_memory() {
+  failed_work::forget(pages_->bytes());
   {
     const std::scoped_lock guard(registry_lock);
     on_host_.remove(pages_->bytes());

@@ -1,6 +1,7 @@
 #include "core/memory/suspendable.hpp"
 
 #include "core/backend/platform.hpp"
+#include "core/stream/failed_work.hpp"
 #include "core/stream/pending_search.hpp"
 #include "core/stream/stream.hpp"
 
@@ -34,9 +35,12 @@ class suspendable::change : devbuf::immovable {
 };
 
 suspendable::suspendable(device& home, intrusive_ptr<mapping> mapped, std::size_t size) noexcept
-    : home_(home), pages_(std::move(mapped)), size_(size) {}
+    : home_(home), pages_(std::move(mapped)), size_(size) {
+  failed_work::forget(pages_->bytes());
+}
 
 suspendable::~suspendable() {
+  failed_work::forget(pages_->bytes());
   if (suspended()) --away_;
   const std::scoped_lock guard(registry_lock);
   all_.remove(pages_->bytes());

@@ -34,7 +34,6 @@ struct held_memory : ownership {
     allocation memory = where.allocate(kind, size, stop);
     array.set_allocated(memory.start, size, kind, where.ordinal);
     owner = std::move(memory.owner);
-    // Pageable memory can be freed before the failure of a transfer into it is listed.
     failed_work::forget({memory.start, memory.start + size});
   }
 

@@ -65,7 +65,8 @@ class failed_work : public list_node<failed_work>, immovable {
   // that has been raised.
   static void note_rewrite(const request& work) noexcept;
 
-  // Says that the addresses no longer mean the memory or the file that they did.
+  // Drops the failures at these addresses. Call it as memory or a file is released, and as memory
+  // is allocated too, since a job can release its destination just before its failure is listed.
   static void forget(extent bytes) noexcept {
     if (any()) [[unlikely]]
       forget_listed(bytes);
