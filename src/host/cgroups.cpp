@@ -89,10 +89,10 @@ std::size_t unused_bytes(const cgroup& group) {
                  number_in(group.text(group.unified ? "current" : "usage_in_bytes")));
 }
 
-// Cached files count as used, but the kernel drops them before it kills anything.
+// Cached pages, dentries and inodes count as used, but Linux drops them before it kills anything.
 std::size_t droppable_bytes(const cgroup& group) {
   std::size_t bytes = 0;
-  for (const char* name : {"active_file ", "inactive_file "}) {
+  for (const char* name : {"active_file ", "inactive_file ", "slab_reclaimable "}) {
     const std::string field = concat(group.unified ? "" : "total_", name);
     bytes += number_in(field_in(group.prefix + "stat", field).value_or(""));
   }

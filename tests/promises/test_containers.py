@@ -14,7 +14,10 @@ VERSIONS = {
         "pod/memory.max": LIMIT,
         "pod/memory.current": USED,
         "pod/memory.swap.max": 0,
-        "pod/memory.stat": f"anon 1\ninactive_file {CACHED - MIB}\nactive_file {MIB}",
+        "pod/memory.stat": (
+            f"anon 1\ninactive_file {CACHED - 31 * MIB}\nactive_file {MIB}\n"
+            f"slab_reclaimable {30 * MIB}\nslab_unreclaimable {20 * MIB}"
+        ),
     },
     1: {
         "self": "4:cpu:/\n3:memory:/box",
