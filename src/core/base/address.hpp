@@ -7,8 +7,8 @@
 
 namespace devbuf {
 
-// With CUDA's unified addressing, one number names a byte on the host or on any GPU. It is an
-// integer so that nobody dereferences a GPU address by accident.
+// With CUDA's unified addressing, one number names a byte on the host or on any GPU. An address is
+// an integer so that nobody dereferences a GPU address by accident.
 using address = std::uintptr_t;
 
 inline constexpr std::size_t cache_line = 64;

@@ -9,7 +9,7 @@
 
 namespace devbuf {
 
-// An object that can wait on one of the lists. clean_up() usually deletes it.
+// An object that can wait on a release list. clean_up() usually deletes the object.
 class deferred_release {
  public:
   virtual void clean_up() noexcept = 0;
@@ -88,7 +88,7 @@ class gil_release_list : immovable {
 
 namespace deferred {
 
-// Driver calls that return at once. They need the GIL released.
+// Releases that make quick driver calls. They need the GIL released.
 inline constinit release_list driver;
 // Unpinning and freeing, which can wait for the whole device. A wait never runs them, and neither
 // does a release on an event loop. Only a call that cannot go on without them does: trim(), pinning

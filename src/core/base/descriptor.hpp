@@ -8,7 +8,7 @@
 
 namespace devbuf {
 
-// It is empty if it is made from a failed call's -1.
+// A descriptor that is made from a failed call's -1 is empty.
 class descriptor {
  public:
   explicit descriptor(int number = -1) noexcept : number_(number) {}

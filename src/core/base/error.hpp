@@ -39,10 +39,10 @@ struct file_status {
   std::string path;
 };
 
-// "piece 3 of srcs". The list's name may be null.
+// Returns a label such as "piece 3 of srcs". `list` may be null.
 std::string piece_label(const char* list, std::size_t index);
 
-// Its kind picks the Python exception or the C status.
+// An error's kind picks the Python exception or the C status.
 class error : public std::exception {
  public:
   error(failure kind, std::string message, driver_status status = {})
@@ -72,7 +72,7 @@ class error : public std::exception {
   std::string message_;
 };
 
-// Wraps a number so that concat() prints it in hexadecimal.
+// concat() prints a `hex` in hexadecimal.
 struct hex {
   std::uintptr_t value;
 };

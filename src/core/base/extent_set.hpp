@@ -8,8 +8,7 @@
 
 namespace devbuf {
 
-// It borrows the caller's list, which it sorts and merges in place so that a lookup is a binary
-// search.
+// The set borrows the caller's list, and sorts and merges it in place for binary searches.
 class extent_set {
  public:
   explicit extent_set(std::span<extent> bytes) {

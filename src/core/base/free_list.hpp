@@ -36,7 +36,7 @@ class free_list : immovable {
     return item ? std::move(item) : intrusive_ptr<T>::make(*this, std::forward<Args>(args)...);
   }
 
-  // Null if there is none.
+  // Null if there is no spare object.
   intrusive_ptr<T> take_spare() noexcept {
     const std::scoped_lock guard(lock_);
     if (!head_) return {};

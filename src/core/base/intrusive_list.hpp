@@ -18,8 +18,8 @@ class list_node {
   T* next_in_list_ = nullptr;
 };
 
-// It does not own its items, and its user supplies the lock. Only empty() and front() may be called
-// without that lock.
+// The list does not own its items, and its user supplies the lock. Only empty() and front() may be
+// called without that lock.
 template <class T>
 class intrusive_list : immovable {
  public:
@@ -34,7 +34,7 @@ class intrusive_list : immovable {
 
   bool empty() const noexcept { return front() == nullptr; }
 
-  // These three give null if the list is empty.
+  // front(), back() and pop_front() give null if the list is empty.
   T* front() const noexcept { return first_.load(std::memory_order_acquire); }
   T* back() const noexcept { return empty() ? nullptr : last_; }
   T* pop_front() noexcept {

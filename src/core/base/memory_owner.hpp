@@ -12,7 +12,7 @@ namespace devbuf {
 // at any time, as FSDP does with a tensor. The state is unknown if asking would take the GIL.
 enum class memory_state : std::uint8_t { fixed, resizable, unknown, moved };
 
-// The owners that other code needs to recognise.
+// The kinds of memory_owner that other code needs to recognise.
 enum class owner_type : std::uint8_t { other, file, suspendable, batch, python_export };
 
 // An allocation, a pin, a file, a lease or another library's export. A *hold* is a reference to it.
@@ -33,7 +33,7 @@ class memory_owner : public ref_counted {
   // Call this when managed memory is given advice, which must not pass to the memory's next user.
   virtual void note_advice() noexcept {}
 
-  // Any thread may ask, without the GIL.
+  // Any thread may ask for the state, without the GIL.
   virtual memory_state state_of_memory() const noexcept { return memory_state::fixed; }
 
   // Whether the last release would give memory back to that GPU's allocator.
@@ -47,7 +47,7 @@ class typed_owner : public memory_owner {
   owner_type type() const noexcept final { return Type; }
 };
 
-// Holds two objects, where there is room for only one reference. It never changes.
+// Holds two owners, where there is room for only one reference.
 class joint_owner final : public memory_owner {
  public:
   joint_owner(intrusive_ptr<memory_owner> first, intrusive_ptr<memory_owner> second) noexcept
@@ -66,7 +66,7 @@ class joint_owner final : public memory_owner {
   intrusive_ptr<memory_owner> second_;
 };
 
-// One reference that keeps both alive. Either may be null.
+// Returns one reference that keeps both owners alive. Either may be null.
 inline intrusive_ptr<memory_owner> join(intrusive_ptr<memory_owner> first,
                                         intrusive_ptr<memory_owner> second) {
   if (!first) return second;

@@ -1,5 +1,5 @@
-// What the system can do about the pages of host memory. It is all advice: no byte changes, and a
-// refusal costs only time.
+// What the system can do about the pages of host memory. These calls are advice: no byte changes,
+// and a refusal costs only time.
 #pragma once
 
 #include <cstddef>
@@ -12,7 +12,7 @@ namespace devbuf {
 // 4 KiB. Where they are 64 KiB, it is a run of pages that can share one TLB entry.
 inline constexpr std::size_t huge_page = std::size_t{2} << 20;
 
-// It is filled in once, when the module is imported. Any thread may call.
+// This table is filled in once, when the module is imported. Any thread may call.
 struct page_advice {
   // Asks for huge pages, which make the first touch several times cheaper.
   void (*prefer_huge)(extent bytes) noexcept = [](extent) noexcept {};
@@ -38,7 +38,7 @@ namespace numa {
 int node_of_device(const char* bus_id);
 // Prefers the node for the pages that those addresses have yet to get.
 void prefer_for(extent bytes, int node) noexcept;
-// Prefers it for all the pages that this thread gets. If it returns true, call stop_preferring().
+// Prefers the node for all of this thread's new pages. After a true result, call stop_preferring().
 bool start_preferring(int node) noexcept;
 void stop_preferring() noexcept;
 }  // namespace numa

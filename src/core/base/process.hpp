@@ -38,8 +38,8 @@ class spin_lock : immovable {
  public:
   void lock() noexcept {
     const unsigned me = this_generation();
-    for (unsigned tries = 0; holder_.exchange(me, std::memory_order_acquire) == me;) {
-      while (holder_.load(std::memory_order_relaxed) == me) {
+    for (unsigned tries = 0; locked_in_.exchange(me, std::memory_order_acquire) == me;) {
+      while (locked_in_.load(std::memory_order_relaxed) == me) {
         if (++tries < spins) {
           relax_cpu();
         } else {
@@ -48,11 +48,11 @@ class spin_lock : immovable {
       }
     }
   }
-  void unlock() noexcept { holder_.store(0, std::memory_order_release); }
+  void unlock() noexcept { locked_in_.store(0, std::memory_order_release); }
 
  private:
   static constexpr unsigned spins = 128;
-  std::atomic<unsigned> holder_{0};
+  std::atomic<unsigned> locked_in_{0};
 };
 
 // The process's one T. It is never destroyed, so nothing runs at exit. A forked child constructs a

@@ -30,7 +30,7 @@ class ref_counted : immovable {
   }
   std::size_t use_count() const noexcept { return count_.load(std::memory_order_acquire); }
 
-  // Retains unless the count has already reached zero. It is for lookups in a table that does not
+  // Retains unless the count has already reached zero. This suits lookups in a table that does not
   // own its entries, where an entry may be dying.
   bool try_retain() noexcept {
     std::size_t seen = count_.load(std::memory_order_relaxed);

@@ -11,8 +11,8 @@
 
 namespace devbuf {
 
-// Its user supplies the lock. An element's position is the number of pushes before it, so it stays
-// the same while others come and go.
+// A ring's user supplies the lock. An element's position is the number of pushes before it, so it
+// stays the same while others come and go.
 template <class T>
 class ring {
  public:
@@ -24,7 +24,7 @@ class ring {
 
   bool has_room(std::size_t count) const noexcept { return size() + count <= capacity_; }
 
-  // After this, `count` pushes cannot fail.
+  // Makes sure that the next `count` pushes cannot fail.
   void reserve_more(std::size_t count) {
     if (!has_room(count)) [[unlikely]]
       grow(size() + count);

@@ -19,7 +19,7 @@ class small_vector {
 
   // Not defaulted: value-initialisation would then clear the inline storage.
   small_vector() noexcept {}  // NOLINT(modernize-use-equals-default)
-  // These delegate, so that the destructor runs if copying an element throws.
+  // The constructors delegate, so that the destructor runs if copying an element throws.
   small_vector(std::initializer_list<T> items) : small_vector() {
     assign(items.begin(), items.end());
   }

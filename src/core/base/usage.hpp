@@ -14,7 +14,7 @@ struct usage {
   std::size_t peak = 0;  // the most that has been in use
 };
 
-// Any thread may call. It has no lock.
+// A lock-free count of bytes, which any thread may use.
 class usage_meter : immovable {
  public:
   void add(std::size_t bytes) noexcept {
@@ -30,7 +30,7 @@ class usage_meter : immovable {
     return {now, cached, std::max<std::size_t>(now, peak_)};
   }
 
-  // For a pool that has `total` bytes, of which those that are not in use count as cached.
+  // Reads the usage of a pool of `total` bytes, counting those that are not in use as cached.
   usage read_out_of(std::size_t total) const noexcept {
     usage found = read();
     found.cached = total - std::min(total, found.in_use);

@@ -6,7 +6,7 @@
 
 namespace devbuf {
 
-// Every wait and long copy polls one of these on the calling thread. An override ends the call by
+// Every wait and long copy polls a cancel_token on the calling thread. An override ends the call by
 // throwing, as Python's does after Ctrl-C. A token is also the way into the user's code during a
 // call: poll() can run signal handlers, and report_progress() a callback.
 class cancel_token {
@@ -25,7 +25,7 @@ class cancel_token {
   virtual void before_draining() noexcept {}
 };
 
-// For waits that nothing may end early.
+// The token for waits that nothing may end early.
 inline constinit cancel_token never_cancel;
 
 // The pauses of one thread's polling loop. devbuf's waits poll, because nothing can interrupt a

@@ -39,7 +39,7 @@ class worker_pool : immovable {
     return started_;
   }
 
-  // Counts workers as needed, until release().
+  // Adds to the demand for workers until release(), and starts any that are missing.
   void reserve(std::size_t count) noexcept {
     demand_ += count;
     start();
@@ -149,7 +149,7 @@ class worker_pool : immovable {
   intrusive_list<task> tasks_;
   std::atomic<std::size_t> unfinished_{0};
   std::atomic<std::size_t> demand_{0};
-  std::atomic<bool> was_refused_{false};  // a thread, by the system
+  std::atomic<bool> was_refused_{false};  // the system has refused to start a thread
   std::atomic<std::size_t> started_{0};
 
   alignas(64) std::atomic<unsigned> notifications_{0};
@@ -201,7 +201,7 @@ const task_group* task_group::innermost() noexcept { return innermost_group; }
 
 void task_group::pause_within(const task_group* outer) noexcept {
   for (task_group* each = innermost_group; each != outer; each = each->outer_) {
-    // Taking it off the list makes sure that a worker who is joining it has been counted.
+    // Taking the group off the pool's list makes sure that a joining worker has been counted.
     pool(each->which_).remove(*each);
     each->released_before_pause_ = each->released_.exchange(0);
     pool(each->which_).add(*each);
@@ -245,7 +245,7 @@ std::size_t grain_for(std::size_t bytes) {
 
 std::size_t helpers_for(std::size_t bytes) {
   if (bytes < tuning.threaded_min) return 0;
-  // A short copy after a pause is over before sleeping workers could help. A run of them is not.
+  // A short copy after a pause is over before sleeping workers could help. A series of them is not.
   static constinit thread_local std::chrono::steady_clock::time_point last_copy;
   const auto now = std::chrono::steady_clock::now();
   const bool after_pause = now - std::exchange(last_copy, now) > std::chrono::milliseconds(5);

@@ -53,8 +53,9 @@ class task_group : public list_node<task_group>, immovable {
   // Runs one available grain on this thread. False if there is none.
   bool help() noexcept;
 
-  // The calling thread's groups that have helpers nest. For those within `outer`, a pause waits for
-  // the running grains and starts no others. A paused group must be resumed or destroyed.
+  // A thread's task groups that have helpers form a stack, and `outer` is an earlier innermost().
+  // Pausing the groups above it waits for their running grains, and starts no others. A paused
+  // group must be resumed or destroyed.
   static const task_group* innermost() noexcept;
   static void pause_within(const task_group* outer) noexcept;
   static void resume_within(const task_group* outer) noexcept;
@@ -76,13 +77,13 @@ class task_group : public list_node<task_group>, immovable {
 
 namespace workers {
 
-// host/thread_count.cpp defines these two. The first gives DEVBUF_THREADS, or else what affinity
-// and the cgroup's quota allow, up to 16. The second names a new worker, and gives it the batch
-// scheduling policy, so that on waking it does not preempt the thread that woke it.
+// host/thread_count.cpp defines both. count_threads() gives DEVBUF_THREADS, or else what affinity
+// and the cgroup's quota allow, up to 16. prepare_thread() names a new worker and gives it the
+// batch scheduling policy, so that on waking it does not preempt the thread that woke it.
 std::size_t count_threads();
 void prepare_thread(const char* name);
 
-// Threads on one large copy, the caller included.
+// The number of threads that share one large copy, the caller included.
 std::size_t threads();
 
 // The grain size, and the number of workers that help, for a copy of `bytes`.
