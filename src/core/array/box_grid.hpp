@@ -9,7 +9,7 @@
 
 namespace devbuf {
 
-// It borrows the layout and never changes, so threads may share it.
+// A grid borrows its layout and never changes, so threads may share it.
 class box_grid {
  public:
   // The layout must be sorted by its destination. A box has at most `capacity` elements. It takes

@@ -7,7 +7,7 @@
 namespace devbuf {
 
 scalar scalar_of(const dtype& type) noexcept {
-  // In the order of the enumeration.
+  // The names are in the order of `scalar`'s values.
   constexpr std::array<std::string_view, 16> names{
       "",        "bool",   "uint8",   "int8",     "float8_e4m3fn", "float8_e5m2",
       "uint16",  "int16",  "float16", "bfloat16", "uint32",        "int32",

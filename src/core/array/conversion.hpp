@@ -6,7 +6,7 @@
 
 namespace devbuf {
 
-// `none` for any other type, and for a foreign byte order.
+// Gives `none` for a type that cannot be converted, and for a foreign byte order.
 scalar scalar_of(const dtype& type) noexcept;
 
 // The number of bits up to which the type holds every whole number.

@@ -95,7 +95,6 @@ std::string time_suffix(std::uint32_t detail) {
                 "]");
 }
 
-// Takes a leading number off the text.
 std::optional<std::uint32_t> take_number(std::string_view& text) {
   std::uint32_t value = 0;
   const auto [end, problem] = std::from_chars(text.begin(), text.end(), value);

@@ -9,7 +9,7 @@
 
 namespace devbuf {
 
-// Where NumPy's type strings have a letter for the kind, it is the value.
+// The value of each kind is its letter in NumPy's type strings, where it has one.
 enum class element : char {
   opaque = 'V',
   boolean = 'b',
@@ -25,7 +25,7 @@ enum class element : char {
   record = 'T',
 };
 
-// An element type. It is a plain value, and two that are equal describe the same bytes.
+// An element type. Two dtypes that are equal describe the same bytes.
 struct dtype {
   std::size_t itemsize = 1;
   // Tells apart types of one kind and size: an extension type's number, the unit of a time,
@@ -39,7 +39,7 @@ struct dtype {
 
   friend bool operator==(const dtype&, const dtype&) = default;
 
-  // Whether it is void or uint8, which a copy treats as raw bytes that match any other type.
+  // Whether the type is void or uint8, which a copy treats as raw bytes that match any other type.
   bool raw() const noexcept { return kind == element::opaque || *this == dtype{}; }
 };
 
@@ -58,7 +58,6 @@ struct float_format {
   specials style = specials::none;
 };
 
-// A type that has a name.
 struct named_dtype {
   std::string_view name;
   dtype type;
@@ -67,7 +66,7 @@ struct named_dtype {
   float_format floats = {};
 };
 
-// These give null for a type without a name. Byte order is ignored.
+// The find functions give null for a type without a name. Byte order is ignored.
 const named_dtype* find_named(const dtype& type) noexcept;
 const named_dtype* find_named(std::string_view name) noexcept;
 const named_dtype* find_dlpack(int code, std::size_t itemsize) noexcept;
@@ -78,17 +77,17 @@ std::string dtype_name(const dtype& type);
 // NumPy's type string, such as "<f4". A type that NumPy lacks is given as void.
 std::string typestr(const dtype& type);
 
-// For the buffer protocol. Empty where it has no code for the type.
+// The type's format in the buffer protocol, or empty if that has no code for it.
 std::string buffer_format(const dtype& type);
 
 // Reads a NumPy type string. The result is empty for any other text, except that the type of Python
 // objects is a TypeError.
 std::optional<dtype> parse_typestr(std::string_view text);
 
-// The same, but it also takes a name such as "float32".
+// Like parse_typestr(), but also takes a name such as "float32".
 std::optional<dtype> parse_dtype(std::string_view text);
 
-// The same, but text that names no type is a TypeError.
+// Like parse_dtype(), but text that names no type is a TypeError.
 dtype dtype_named(std::string_view text);
 
 // A type that another package has added to NumPy. One that devbuf does not know equals only itself.

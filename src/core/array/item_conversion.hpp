@@ -2,7 +2,7 @@
 // has no standard headers, so this includes none.
 //
 // Rounding is to nearest even, and subnormals are kept. A NaN keeps its sign and as much of its
-// payload as fits. Nothing branches on a value, so that a compiler can vectorise a loop over these.
+// payload as fits. Nothing branches on a value, so that a compiler can vectorise the conversions.
 #pragma once
 
 namespace devbuf {
@@ -102,7 +102,7 @@ inline Bits choose(bool first, Bits a, Bits b) {
   return (a & mask) | (b & ~mask);
 }
 
-// All of these take and give bits. A GPU has instructions for float16, which differ only in NaNs.
+// The conversions take and give bits. A GPU's float16 instructions differ from them only in NaNs.
 
 inline u32 float32_from_float16(u32 half) {
   const u32 moved = (half & 0x7FFF) << 13;
@@ -149,7 +149,7 @@ inline u32 float32_from_e4m3fn(u32 byte) {
   return (byte & 0x80) << 24 | choose((byte & 0x7F) == 0x7F, infinity32 | quiet32, size);
 }
 
-// Processors differ in what they make of a NaN, so these two say it themselves.
+// Processors differ in what they make of a NaN, so the float64 conversions build NaNs themselves.
 
 inline u64 float64_from_float32(u32 single) {
   const u64 nan = u64{single & sign32} << 32 | 0x7FF8000000000000 | u64{single & 0x7FFFFF} << 29;
@@ -164,7 +164,7 @@ inline u32 float32_from_float64(u64 wide) {
   return choose((rounded & ~sign32) > infinity32, nan, rounded);
 }
 
-// The value of a bool or an integer. That of a uint32 wraps.
+// The value of a bool or an integer. A uint32 above INT_MAX wraps.
 inline int integer_in(scalar from, u32 bits) {
   switch (from) {
     case scalar::boolean: return bits != 0 ? 1 : 0;
@@ -174,7 +174,7 @@ inline int integer_in(scalar from, u32 bits) {
   }
 }
 
-// It is exact for every type that may be converted to a float32 or to a narrower float.
+// The result is exact for every type that may be converted to a float32 or to a narrower float.
 inline u32 float32_from(scalar from, u32 bits) {
   switch (from) {
     case scalar::float32: return bits;
@@ -186,7 +186,7 @@ inline u32 float32_from(scalar from, u32 bits) {
   }
 }
 
-// For a result of at most four bytes.
+// Converts to a type of at most four bytes.
 inline u32 convert_narrow(conversion how, u32 bits) {
   const u32 single = float32_from(how.from, bits);
   switch (how.to) {
@@ -212,8 +212,8 @@ inline u64 convert_wide(conversion how, u32 bits) {
 
 }  // namespace items
 
-// Both values are an element's bits, extended with zeros. Bits of the result beyond the element's
-// size mean nothing.
+// The argument and the result are an element's bits. The argument is extended with zeros, and bits
+// of the result beyond the element's size mean nothing.
 inline u64 convert_item(conversion how, u64 bits) {
   if (how.from == scalar::float64) return items::float32_from_float64(bits);
   return size_of(how.to) == 8 ? items::convert_wide(how, static_cast<u32>(bits))

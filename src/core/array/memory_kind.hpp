@@ -6,8 +6,8 @@
 
 namespace devbuf {
 
-// The first five have the numbers that devbuf.h gives them. The last two are what a protocol tells
-// us before the driver has been asked; locate() replaces them.
+// The first five kinds have the numbers that devbuf.h gives them. The last two are what a protocol
+// tells us before the driver has been asked; locate() replaces them.
 enum class memory_kind : std::uint8_t {
   pageable,
   pinned,
@@ -22,7 +22,7 @@ constexpr bool on_gpu(memory_kind kind) noexcept {
   return kind == memory_kind::device || kind == memory_kind::managed;
 }
 
-// Whether a GPU can use it, and so work on it can outlast the call that queued that work.
+// Whether a GPU can use such memory, so that work on it can outlast the call that queued that work.
 constexpr bool gpu_can_reach(memory_kind kind) noexcept {
   return kind == memory_kind::pinned || on_gpu(kind);
 }
@@ -30,7 +30,7 @@ constexpr bool gpu_can_reach(memory_kind kind) noexcept {
 // The name that users see: "device", "managed", "pinned", "host" or "file".
 const char* kind_name(memory_kind kind) noexcept;
 
-// A device is known by its CUDA ordinal, or by this.
+// A GPU is known by its CUDA ordinal, and the cpu by cpu_ordinal.
 inline constexpr int cpu_ordinal = -1;
 
 // "cpu" or "cuda:1".

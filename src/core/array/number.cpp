@@ -24,7 +24,7 @@ namespace {
        dtype_name(type));
 }
 
-// Rounds to nearest, ties to even.
+// Encodes a value as a narrow float, rounding to nearest with ties to even.
 std::uint32_t narrow(double value, const dtype& type, const float_format& format, rounding rule) {
   const int mantissa = format.mantissa_bits;
   const std::uint32_t sign_bit = 1U << (format.exponent_bits + mantissa);

@@ -14,8 +14,8 @@ enum class rounding : std::uint8_t {
   torch,  // too large a value is an error
 };
 
-// These throw an OverflowError for a value out of range, and a TypeError for a type that cannot
-// take such a number.
+// The encoders throw an OverflowError for a value out of range, and a TypeError for a type that
+// cannot take such a number.
 void encode_integer(pattern& out, const dtype& type, bool negative, std::uint64_t magnitude,
                     rounding rule);
 void encode_real(pattern& out, const dtype& type, double value, rounding rule);

@@ -21,18 +21,18 @@ struct paired_axis {
   bool indexed() const noexcept { return dst_index || src_index; }
 };
 
-// A plain value. Without a conversion its elements are single bytes, so that an item's own bytes
+// Without a conversion, a paired layout's elements are single bytes, so that an item's own bytes
 // are its first axis.
 struct paired_layout {
   address dst = 0;
   address src = 0;
   conversion cast;
-  // Innermost first. Each is longer than 1, so no size needs more than fit here, and nothing in
+  // Innermost first. Each axis is longer than 1, so 64 are enough for any size. Hence nothing in
   // this header allocates but the two functions that give a strided_layout.
   small_vector<paired_axis, 64> axes;
 
   // Splits axes until both sides have the same lengths. The result is empty if no split does that,
-  // as for 2x3 and 3x2. The shape rule sees to it that the sides of a conversion can be paired.
+  // as for 2x3 and 3x2. check_cast_pair() makes sure that the sides of a conversion can be paired.
   static std::optional<paired_layout> of(const strided_layout& dst, const strided_layout& src,
                                          conversion cast = {}) noexcept;
 
@@ -41,28 +41,27 @@ struct paired_layout {
   std::size_t count() const noexcept;  // of elements
   bool indexed() const noexcept;
 
-  // How many elements are neighbours on both sides. If that is more than 1, they are the first
-  // axis.
+  // How many elements are contiguous on both sides. If more than one, they are the first axis.
   std::size_t run() const noexcept;
 
   // Adds an outer axis. If that only continues the one inside it, the two are merged.
   void wrap(paired_axis outer) noexcept;
 
-  // The same for `count` of that axis's steps, from `first` on.
+  // Like wrap(), for `count` of the axis's steps from `first` on.
   void wrap_part(paired_axis outer, std::size_t first, std::size_t count) noexcept;
 
-  // Turns an axis round on both sides. It must have no index.
+  // Reverses an axis on both sides. The axis must have no index list.
   void flip(paired_axis& which) noexcept;
 
   // Orders and flips the axes so that the destination runs through memory in ascending order.
   void sort_by_dst() noexcept;
 
-  // With the two sides exchanged, so that what is written for one side can serve the other.
+  // The layout with its sides exchanged, so that code written for one side can serve the other.
   paired_layout mirrored() const noexcept;
 
   // The plain copy from the source to dense memory at `between`, in the order of the axes.
   paired_layout packing(address between) const noexcept;
-  // The same elements, with the source at `between` as packing() left it.
+  // This copy, with its source at `between` as packing() left it.
   paired_layout from_packed(address between) const noexcept;
 
   strided_layout dst_layout() const;
@@ -74,7 +73,7 @@ struct paired_layout {
 // `lead`, and only tells the sizes of their elements.
 void reorder(strided_layout& lead, strided_layout& other, conversion cast = {});
 
-// The same for a single layout, for work such as a fill that may visit its runs in any order.
+// Reorders a single layout, for work such as a fill that may visit its runs in any order.
 void reorder(strided_layout& alone);
 
 }  // namespace devbuf

@@ -41,7 +41,7 @@ class pattern {
     }
   }
 
-  // Whether one of the driver's 8, 16 and 32-bit memsets can repeat it over that range.
+  // Whether one of the driver's 8, 16 and 32-bit memsets can repeat the pattern over the range.
   bool is_word_for(std::size_t start, std::size_t size) const noexcept {
     return width_ <= 4 && width_ != 3 && ((start | size) & (width_ - 1)) == 0;
   }

@@ -9,7 +9,7 @@ namespace devbuf {
 // Axis i of the result is axis `order[i]` of the view. Negative numbers count from the end.
 void transpose(view& array, const ssize_array& order);
 
-// One length may be -1. The elements keep their C order, and must be reachable by strides.
+// One length in `shape` may be -1. The elements keep their C order, and strides must reach them.
 void reshape(view& array, ssize_array shape);
 
 }  // namespace devbuf

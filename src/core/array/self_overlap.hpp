@@ -5,7 +5,6 @@
 
 namespace devbuf {
 
-// Whether two elements share a byte.
 bool overlaps_itself(const view& array);
 
 }  // namespace devbuf

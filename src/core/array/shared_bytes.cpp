@@ -10,7 +10,7 @@ namespace {
 // A set of bytes: a run, repeated along axes whose strides are positive and ascending.
 struct lattice {
   std::ptrdiff_t base;
-  std::ptrdiff_t reach;  // from its first byte to just past its last
+  std::ptrdiff_t reach;  // from the first byte to just past the last
   std::span<const axis> axes;
 
   std::ptrdiff_t end() const noexcept { return base + reach; }

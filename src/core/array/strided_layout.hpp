@@ -15,13 +15,13 @@ namespace devbuf {
 struct axis {
   std::size_t count;
   std::ptrdiff_t stride;
-  // If this is set, repeat i lies at index[i] * stride instead. The list is borrowed.
+  // If `index` is set, repeat i lies at index[i] * stride instead. The list is borrowed.
   const std::ptrdiff_t* index = nullptr;
 
   friend bool operator==(const axis&, const axis&) = default;
 };
 
-// A plain value. A *position* in it counts bytes in order: through the run, then along each axis.
+// A *position* in a layout counts bytes in order: through the run, then along each axis.
 struct strided_layout {
   address base = 0;
   std::size_t run = 0;

@@ -165,7 +165,7 @@ dtype parse_struct_format(const char* format, std::size_t itemsize) {
   if (type.itemsize > itemsize)
     type = format_reader(format, false).read_fields(0).value_or(unknown);
   if (type.kind == bytes && type.itemsize == 1 && !std::strchr(format, 's'))
-    type = {};  // ctypes' "c" again
+    type = {};  // ctypes spells a byte as "c"
   // A record's format may leave out the padding at its end.
   if (type.kind == record) type.itemsize = itemsize;
   return type.itemsize == itemsize ? type : unknown;

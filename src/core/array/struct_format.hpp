@@ -7,7 +7,7 @@
 
 namespace devbuf {
 
-// A null format means bytes. One that cannot be read gives void, except that Python objects are
+// A null format means bytes. An unreadable format gives void, except that Python objects are
 // refused with a TypeError wherever they stand.
 dtype parse_struct_format(const char* format, std::size_t itemsize);
 

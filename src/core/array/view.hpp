@@ -15,7 +15,7 @@ namespace devbuf {
 
 inline constexpr std::size_t most_dimensions = 64;
 
-// A plain value, which describes an operand whichever protocol it came by.
+// A view describes an operand in one way, whichever protocol it came by.
 struct view {
   address data = 0;  // of the first element
   std::size_t nbytes = 0;
@@ -45,14 +45,14 @@ struct view {
     shape[0] = static_cast<std::ptrdiff_t>(size);
   }
 
-  // The same for what a device has allocated. On the cpu every kind is pageable.
+  // Like set_bytes(), for memory that a device has allocated. On the cpu every kind is pageable.
   void set_allocated(address start, std::size_t size, memory_kind asked, int home) {
     set_bytes(start, size);
     kind = home == cpu_ordinal ? memory_kind::pageable : asked;
     ordinal = static_cast<std::int16_t>(home);
   }
 
-  // The same for some of the bytes of a C-contiguous array.
+  // Like set_bytes(), for some of the bytes of a C-contiguous array.
   void set_part(const view& whole, std::size_t offset, std::size_t size) {
     set_bytes(whole.data + offset, size);
     kind = whole.kind;
@@ -62,7 +62,7 @@ struct view {
     hides_fields = whole.hides_fields;
   }
 
-  // Makes it a new view. This is cheaper than assigning one, which would move both lists.
+  // Resets the view. This is cheaper than assigning a new one, which would move both lists.
   void reset() noexcept {
     std::destroy_at(this);
     new (this) view;
@@ -79,7 +79,7 @@ struct view {
   extent strided_span() const noexcept;
 };
 
-// As Python prints a tuple.
+// Formats the values as Python prints a tuple.
 std::string tuple_text(const ssize_array& values);
 
 }  // namespace devbuf
