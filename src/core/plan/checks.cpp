@@ -67,7 +67,7 @@ std::size_t find_repeat(std::span<const std::ptrdiff_t> indices, std::size_t lar
     const auto again = [marks](std::ptrdiff_t index) { return std::exchange(marks[index], true); };
     return static_cast<std::size_t>(std::ranges::find_if(indices, again) - indices.begin());
   }
-  // Few indices into a huge array: such a map would cost more than sorting.
+  // Few indices into a huge array: a map of marks would cost more than sorting.
   std::vector<numbered> sorted(indices.size());
   for (std::size_t i = 0; i < indices.size(); ++i) sorted[i] = {indices[i], i};
   std::ranges::sort(sorted);
@@ -75,11 +75,11 @@ std::size_t find_repeat(std::span<const std::ptrdiff_t> indices, std::size_t lar
   return repeat == sorted.end() ? indices.size() : repeat[1].second;
 }
 
-// Returns the largest index.
+// Refuses a negative index, and if `unique` a repeated one. Returns the largest.
 std::ptrdiff_t check_indices(std::span<const std::ptrdiff_t> indices, const char* name,
                              bool unique) {
   if (indices.empty()) return -1;
-  // As unsigned, a negative one is larger than any other.
+  // As unsigned, a negative index is larger than any other.
   const std::size_t largest = std::transform_reduce(
       indices.begin(), indices.end(), std::size_t{0},
       [](std::size_t a, std::size_t b) { return std::max(a, b); }, std::identity());

@@ -22,25 +22,25 @@ void check_dimension_count(std::size_t count, const char* what);
 }
 
 // A destination must be writable, and its elements may share no byte with each other or with other
-// data. The first function is the slow half of the second.
+// data. check_awkward_destination() is the slow half of check_destination().
 void check_awkward_destination(const view& dst);
 inline void check_destination(const view& dst) {
   if (dst.readonly || dst.hides_fields || !dst.c_contiguous) [[unlikely]]
     check_awkward_destination(dst);
 }
 
-// These throw a ValueError if resizable memory has been freed or moved. `owner` may be null. They
-// return whether there is any resizable memory.
+// check_unmoved() throws a ValueError if resizable memory has been freed or moved. Otherwise it
+// returns whether any of the memory is resizable. `owner` may be null.
 [[noreturn]] void refuse_moved();
 bool check_unmoved(const memory_owner* owner);
 bool check_unmoved(const request& work);
-// False if they would miss a move, so that the request must not be left to a job.
+// False if check_unmoved() could miss a move, so that the request must not be left to a job.
 bool can_check_unmoved(const request& work) noexcept;
 
 void check_contiguous(const view& array, const char* role);
 // A view must lie within the memory that it was made from. `whose` names that in the error.
 void check_within(const view& array, extent bounds, const char* whose);
-// A cursor's position must be from 0 to `size`.
+// The position of a Reader or a Writer must be from 0 to `size`.
 std::size_t check_position(std::ptrdiff_t position, std::size_t size);
 
 // The two sides of a copy must have equal sizes, and follow the type and shape rules of
@@ -51,9 +51,9 @@ inline void check_pair(const view& dst, const view& src) {
   if (!plainly_fine) check_match(dst, src, 0);
 }
 
-// The same for cast=True. Where the types are equal, the result is a plain copy.
+// Like check_pair(), for cast=True. Where the types are equal, the result is a plain copy.
 conversion check_cast_pair(const view& dst, const view& src);
-// Two of its steps, which a gather takes apart.
+// Two steps of check_cast_pair(), which a gather takes separately.
 void check_typed(const view& array, const char* role);
 conversion conversion_between(const dtype& dst, const dtype& src);
 

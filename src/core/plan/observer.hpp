@@ -1,4 +1,4 @@
-// Watches calls for DEVBUF_TRACE, profile() and NVTX. All three call paths report to it, so being
+// Watches calls for DEVBUF_TRACE, profile() and NVTX. Every call path reports here, so being
 // watched changes no route.
 #pragma once
 
@@ -51,7 +51,7 @@ inline constexpr std::array reason_names{
 // What a profile keeps of one call. Each set has a bit for each value of its enum.
 struct call_record {
   const char* operation = nullptr;
-  std::size_t nbytes = 0;  // that it writes, or whose checksum it takes
+  std::size_t nbytes = 0;  // that the call writes, or takes the checksum of
   std::size_t pieces = 0;
   double seconds = 0;
   std::uint16_t routes = 0;
@@ -59,7 +59,7 @@ struct call_record {
   std::uint8_t dst_kinds = 0;
   std::uint8_t src_kinds = 0;
 
-  // These add a located request, another record's pieces, and one piece. A fill has no `src`.
+  // add() takes a located request, another record's pieces, or one piece. A fill has no `src`.
   void add(const request& work) noexcept;
   void add(const call_record& other) noexcept;
   void add(memory_kind dst, std::optional<memory_kind> src, std::size_t size) noexcept;
@@ -73,7 +73,7 @@ struct call_record {
 // What is learnt of one call while it runs. Only the thread that runs the call touches it.
 class observation : immovable {
  public:
-  // That of the innermost call on this thread, or null. It costs one load while nothing watches.
+  // The observation of this thread's innermost call, or null. It costs one load if nothing watches.
   [[gnu::always_inline]] static observation* current() noexcept {
     return wanted() ? innermost() : nullptr;
   }
@@ -86,14 +86,14 @@ class observation : immovable {
       call->record_.reasons |= static_cast<std::uint8_t>(1U << static_cast<unsigned>(why));
   }
 
-  // For the inline and direct paths.
+  // Records a whole call that took the inline, asked or direct path.
   [[gnu::always_inline]] static void note(int ordinal, route taken, const view& dst,
                                           const view* src) noexcept {
     if (observation* const call = current()) [[unlikely]]
       call->note_single(ordinal, taken, dst, src);
   }
 
-  // A profiler's ranges. They are called on the thread of the call.
+  // Hooks that open and close an NVTX range. They run on the thread of the call.
   struct range_hooks {
     void (*push)(const char* name) noexcept;
     void (*pop)() noexcept;
@@ -134,7 +134,7 @@ class observation : immovable {
   const std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
 };
 
-// Each operation of either front, and each job, starts with one of these.
+// Each operation of either front, and each job, starts with an observed_call.
 class observed_call : immovable {
  public:
   [[gnu::always_inline]] explicit observed_call(const char* operation) noexcept {

@@ -14,7 +14,7 @@
 namespace devbuf {
 
 // What a copy crosses: nothing but the GPU's own memory, or the PCIe bus. A plan's copies from the
-// GPU to a user's pinned memory are told apart, because long kernels that do that must be narrower.
+// GPU to a user's pinned memory are a third case, because their long kernels get fewer threads.
 enum class link : std::uint8_t { local, bus, bus_to_host };
 
 // One contiguous copy.
@@ -22,8 +22,8 @@ struct piece {
   address dst;
   address src;
   std::size_t size;
-  // Whether that side lies in the same allocation as in the piece before. Only then may the two be
-  // merged, since a driver call cannot span allocations.
+  // Whether each side lies in the same allocation as in the piece before. Only then may the two
+  // pieces be merged, since a driver call cannot span allocations.
   bool dst_follows = false;
   bool src_follows = false;
   bool host_to_pinned = false;  // the driver's copy would block the caller, so a kernel does it
@@ -154,8 +154,8 @@ struct plan {
   piece_list downloads;                   // from the GPU to pageable memory
   std::vector<two_hop_piece> two_hops;    // between the host and the GPU, through scratch
   piece_list host;                        // done by the CPU
-  small_vector<piece, 1> host_moves;      // the same, for pieces that overlap themselves
-  std::vector<file_piece> files;          // the core does these itself, after the back end's part
+  small_vector<piece, 1> host_moves;      // done by the CPU, for pieces that overlap themselves
+  std::vector<file_piece> files;          // done by the core, after the back end's part
   std::vector<checksum_piece> checksums;  // of the GPU's own memory
   std::vector<checksum_piece> host_checksums;  // of pinned and pageable memory
   fill_piece fill;

@@ -63,7 +63,7 @@ class planner {
     }
   }
 
-  // The destination has room for all the pieces.
+  // The caller has checked that the destination has room for all the pieces.
   void plan_cast_gather() {
     const region& whole = work_.dsts[0];
     region slice{{whole.span.low, whole.span.low}, {}, 0, whole.at};
@@ -119,7 +119,7 @@ class planner {
       groups.push_back(rest.first(count));
       rest = rest.subspan(count);
     }
-    // The caller's order is often that of the memory.
+    // Put the groups back in the caller's order, which is often that of the memory.
     std::ranges::sort(groups, {}, [](const auto& group) { return group[0].second; });
     for (const std::span<const hashed_layer> group : groups) {
       const axis dst_layers = layer_axis(work_.dsts, group);
@@ -127,7 +127,7 @@ class planner {
     }
   }
 
-  // It leaves out the sources that must be copied first, which core/ops/checksums.cpp deals with.
+  // Leaves out the sources that must be copied first, which core/ops/checksums.cpp deals with.
   void plan_checksums() {
     for (std::size_t i = 0; i < work_.srcs.size(); ++i) {
       const region& src = work_.srcs[i];
@@ -178,13 +178,13 @@ class planner {
     main_.stop_merging();
     strided_layout to = work_.layout_of(dst);
     strided_layout from = work_.layout_of(src);
-    // Two files can report one inode number, as snapshots do over NFS, and then share addresses. So
-    // that copy is made. It is safe in one file too, where each byte is written as it was read.
+    // Two files can report one inode number, as snapshots do over NFS, and so share addresses. So
+    // their copy is made. In one file that is harmless, as each byte is written as it was read.
     const bool in_place = to.base == from.base && to.same_shape(from);
     if (in_place &&
         (dst.at.kind != memory_kind::file || dst.at.file_index() == src.at.file_index()))
       return;
-    // A series can end in the middle of a piece. Reordering that one would change which bytes move.
+    // A gather or a scatter can end within a piece. Reordering that would change which bytes move.
     const bool whole = to.size() == size && from.size() == size;
     if (whole) reorder_for(to, dst.at, from, src.at);
     const bool revisits_pages = whole && (out_of_order(to, dst.at) || out_of_order(from, src.at)) &&
@@ -199,8 +199,8 @@ class planner {
     }
   }
 
-  // Whether it goes back and forth in a file. If it cannot be paired with the other side, and so be
-  // reordered, every pass would read the same pages again; a dense temporary pairs with both.
+  // Whether the layout jumps back and forth in a file. Unless it can be paired with the other side
+  // and reordered, every pass would read the same pages again; a dense temporary pairs with both.
   static bool out_of_order(const strided_layout& side, memory_location at) noexcept {
     const auto step = [](const axis& each) { return std::abs(each.stride); };
     return at.kind == memory_kind::file && !std::ranges::is_sorted(side.axes, {}, step);
@@ -241,7 +241,7 @@ class planner {
     return static_cast<std::ptrdiff_t>(blocks_of(to).base - blocks_of(from).base);
   }
 
-  // Which GPU or which file it is in. All host memory counts as one place.
+  // Which GPU or which file the region is in. All host memory counts as one place.
   static int home_of(const region& part) noexcept {
     return on_gpu(part.at.kind) || part.at.kind == memory_kind::file ? part.at.ordinal : 0;
   }

@@ -23,7 +23,7 @@ class temporary_source {
 inline constexpr std::size_t most_indices_per_piece = 8192;
 inline constexpr std::size_t most_layers_per_piece = 4096;
 
-// The request's regions must have been located. Temporaries are added to it.
+// The request's regions must have been located. The plan's temporaries join the request.
 void make_plan(request& work, plan& result, temporary_source& temporaries);
 
 }  // namespace devbuf

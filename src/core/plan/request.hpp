@@ -27,12 +27,12 @@ constexpr bool is_default(stream_handle handle) noexcept { return handle <= per_
 struct memory_location {
   std::int16_t ordinal = cpu_ordinal;
   memory_kind kind = memory_kind::pageable;
-  // It is in the same allocation as the region before it, whose `owner` serves for both.
+  // The region is in the same allocation as the one before, whose `owner` serves for both.
   bool follows : 1 = false;
-  // Nothing can be writing it, so it is safe to read at once even if it turns out to be pinned.
+  // Nothing can be writing the region, so it is safe to read at once even if it is pinned.
   bool immutable : 1 = false;
-  // It is treated as pageable, but some of it may be pinned. The driver might read such memory
-  // after the call has returned, so it must be staged and never handed over directly.
+  // The region is treated as pageable, but some of it may be pinned. The driver might read such
+  // memory after the call has returned, so it must be staged and never handed over directly.
   bool maybe_pinned : 1 = false;
   std::uint8_t unused : 5 = 0;  // with no padding, the router can compare these as numbers
 
@@ -59,7 +59,7 @@ struct producer {
   std::uint32_t index;  // of the operand's region, which tells the GPU of a default handle
 };
 
-// The calling thread builds it and runs it, or else moves it into a job. It has no lock.
+// The calling thread builds a request and runs it, or else moves it into a job. It has no lock.
 class request {
  public:
   enum class form : std::uint8_t { fill, pairs, gather, scatter, blocks, checksums };
@@ -110,7 +110,7 @@ class request {
   form shape;
   region_list dsts;
   region_list srcs;
-  small_vector<region, 1> temporaries;  // what else it must hold: saved sources, and pins
+  small_vector<region, 1> temporaries;  // what else to hold: saved sources, and pins
   small_vector<strided_layout, 2> layouts;
   small_vector<producer, 8> producers;
   small_vector<conversion, 8> casts;  // one for each source, or none if the call converts nothing
@@ -119,13 +119,13 @@ class request {
   ssize_array src_index;
   u32* remainders = nullptr;  // of checksums: the running CRC-32 remainder of each source
 
-  bool warm = false;    // its sources were just written, and are in the calling thread's cache
+  bool warm = false;    // the sources were just written, and are in the calling thread's cache
   bool counted = true;  // false for one step of a call, whose bytes a profile has counted already
-  // Known once the regions have been located.
+  // locate() sets the fields from here on.
   bool reads_pageable = false;
   bool writes_pageable = false;
   bool writes_file = false;
-  bool reaches_gpu_memory = false;    // some of it is pinned, managed or device memory
+  bool reaches_gpu_memory = false;    // some region is pinned, managed or device memory
   small_vector<open_file*, 1> files;  // which the regions keep alive
   bool touches_pageable() const noexcept { return reads_pageable || writes_pageable; }
   bool touches_file() const noexcept { return !files.empty(); }

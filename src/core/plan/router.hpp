@@ -137,7 +137,7 @@ class router {
   std::size_t expected_;  // the number of pieces, which the first list to be used reserves
   piece_list* last_list_ = nullptr;
   std::uint64_t last_locations_ = 0;
-  piece like_{};  // has the flags for the last pair of locations
+  piece like_{};  // its flags are those for the last pair of locations
 };
 
 }  // namespace devbuf

@@ -34,7 +34,7 @@ bool suits_two_hops(const strided_piece& part, bool up, bool pageable) noexcept 
   // From here on the destination is the host's side.
   if (up) pair = pair->mirrored();
   pair->sort_by_dst();
-  // The bytes that are neighbours on a side, when they are taken in the host's order.
+  // The length of a side's runs, when its bytes are taken in the host's order.
   const auto run_of = [](const paired_layout& layout) {
     std::size_t run = layout.dst_item();
     for (const paired_axis& each : layout.axes) {
@@ -48,8 +48,7 @@ bool suits_two_hops(const strided_piece& part, bool up, bool pageable) noexcept 
   const bool long_on_host = host_run >= std::min(tuning.engine_run_min, pair->count());
 
   if (pair->indexed()) {
-    // A kernel fills the bus with these too, but keeps SMs from the model for as long as that
-    // takes.
+    // A kernel would fill the bus with indexed blocks too, but would occupy SMs all the while.
     return long_on_host && part.end >= tuning.blocks_two_hops_min && !part.host_to_pinned &&
            gpu_run < tuning.bus_direct_min;
   }

@@ -6,7 +6,7 @@
 
 namespace devbuf {
 
-// Whether a kernel may take this piece. Longer ones are quicker on the copy engines.
+// Whether a kernel may take this piece. Long pieces are quicker on the copy engines.
 inline bool suits_kernel(const piece& part, link over) noexcept {
   return part.host_to_pinned ||
          part.size < (over != link::local ? tuning.bus_direct_min : tuning.local_direct_min);
