@@ -35,7 +35,7 @@ struct memory_totals {
   std::size_t total;
 };
 
-inline constexpr std::size_t allocated_kinds = 4;  // the first so many values of memory_kind
+inline constexpr std::size_t allocated_kinds = 4;  // pageable, pinned, managed and device
 
 struct device_usage {
   std::array<usage, allocated_kinds> by_kind;
@@ -46,7 +46,7 @@ struct device_usage {
 // Which processes can reach a mapping's pages.
 enum class mapped_for : std::uint8_t { this_process, forked_children, any_process };
 
-// It means the same GPU in every process, as an ordinal does not.
+// A UUID means the same GPU in every process, as an ordinal does not.
 using gpu_uuid = std::array<char, 16>;
 
 // What Buffer.advise changes about managed memory.
@@ -56,7 +56,7 @@ struct managed_advice {
   bool forgets_preferred = false;
 };
 
-// For `python -m devbuf`.
+// What `python -m devbuf` prints about a device.
 struct device_report {
   int driver_version = 0;
   std::string kernels;  // which kind was loaded, or why none was
@@ -89,7 +89,7 @@ class device : immovable {
   virtual gpu_uuid uuid() { return {}; }
   virtual int numa_node() { return no_node; }
 
-  // No work is pending on the memory, so any stream may use it at once.
+  // Returns memory with no work pending on it, so any stream may use it at once.
   virtual allocation allocate(memory_kind kind, std::size_t size, cancel_token& stop) = 0;
 
   // Addresses for at least `size` bytes of this device's own memory, which may have no pages yet.
@@ -109,12 +109,11 @@ class device : immovable {
   // Where calls without a stream run. On a GPU it is the legacy default stream.
   virtual stream& default_stream() = 0;
 
-  // A default handle means a stream of the thread's current context, and devbuf's own are those of
-  // the primary one. This says whether another context of this GPU, such as a green one, is
-  // current.
+  // Whether a context of this GPU other than the primary one, such as a green one, is current. A
+  // default handle then means that context's stream, and not devbuf's.
   virtual bool other_context_is_current() { return false; }
 
-  // If so, this gives an event behind the work on that context's stream for the default handle.
+  // While other_context_is_current(), records an event on that context's stream for the handle.
   virtual intrusive_ptr<event> record_in_other_context(stream_handle /*handle*/) { return {}; }
 
   [[noreturn]] void refuse_allocation(std::size_t size, memory_kind kind) const {

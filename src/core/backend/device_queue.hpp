@@ -14,14 +14,14 @@ class plan_executor;
 // A bare CUDA stream, or its counterpart on cpu. It knows nothing of holds or jobs. Any thread may
 // call, without the GIL, and devbuf takes no lock for it, since the driver has its own.
 //
-// It has a reference count of its own because it can outlive the layers above: pending driver
-// callbacks refer to it, and destroying a CUDA stream is a deferred release.
+// A device queue has its own reference count because it can outlive the layers above: pending
+// driver callbacks refer to it, and destroying a CUDA stream is a deferred release.
 class device_queue : public ref_counted {
  public:
   device& home;
   const plan_executor& executor;
 
-  // These are the CUDA calls of the same names.
+  // These methods stand for the CUDA stream calls of the same names.
   virtual stream_handle handle() const noexcept = 0;
   virtual int priority() { return 0; }
   virtual bool capturing() = 0;
@@ -52,7 +52,7 @@ class device_queue : public ref_counted {
   // NOLINTNEXTLINE(performance-unnecessary-value-param): the override keeps them.
   virtual void hold_in_graph(std::vector<intrusive_ptr<memory_owner>> /*held*/) {}
 
-  // Promises that the CUDA stream will never be destroyed. Returns false if it is not ours.
+  // Promises that the CUDA stream will never be destroyed. False if another library owns it.
   virtual bool never_destroy() noexcept { return false; }
 
   // From publish() until withdraw(), gpu_platform::stream_for finds `front` by this queue's handle.

@@ -8,8 +8,8 @@
 
 namespace devbuf {
 
-// Is told once that some work is over. That can happen on any thread, even inside a driver
-// callback, so signal() must not call CUDA or Python, and must not wait.
+// A handler is signalled once, when some work is over. That can happen on any thread, even inside a
+// driver callback, so signal() must not call CUDA or Python, and must not wait.
 class completion_handler : public ref_counted {
  public:
   // `problem` is null if the work succeeded.
@@ -23,7 +23,7 @@ class event : public ref_counted {
   virtual bool done() = 0;
   virtual void notify(intrusive_ptr<completion_handler> handler) = 0;
 
-  // Whether it is a CUDA event, which a GPU stream can wait for without the host's help.
+  // Whether this is a CUDA event, which a GPU stream can wait for without the host's help.
   virtual bool on_device() const noexcept { return false; }
 
   // Both events must have been recorded with timing on one device, and be done.

@@ -11,14 +11,14 @@
 namespace devbuf {
 namespace {
 
-// A forked child keeps it, along with the Buffers. It is a plain array so that a fork at any moment
-// leaves it usable. The last address range is left out, since its end would reach the sign bit.
+// A forked child keeps this table, along with the Buffers. It is a plain array so that a fork at
+// any moment leaves it usable. The last range is left out, since its end would reach the sign bit.
 struct range_table {
   struct entry {
     std::uint64_t device;
     std::uint64_t inode;
     std::uint32_t claims;
-    std::uint32_t holders;  // the claims, and those that were given up and are not yet destroyed
+    std::uint32_t objects;  // live file_address_range objects, with or without a claim
   };
 
   spin_lock lock;
@@ -37,20 +37,20 @@ file_address_range::file_address_range(std::uint64_t device, std::uint64_t inode
     return each.inode == inode && each.device == device && each.claims != 0;
   });
   was_open_ = found != used.end();
-  if (!was_open_) found = std::ranges::find(used, 0U, &entry::holders);
+  if (!was_open_) found = std::ranges::find(used, 0U, &entry::objects);
   number_ = static_cast<std::size_t>(found - used.begin());
   if (number_ == ranges.entries.size()) {
     fail(failure::value, "at most ", number_, " files can be open at once; close some");
   }
   ranges.ever_used = std::max(ranges.ever_used, number_ + 1);
   entry& taken = ranges.entries[number_];
-  taken = {device, inode, taken.claims + 1, taken.holders + 1};
+  taken = {device, inode, taken.claims + 1, taken.objects + 1};
 }
 
 file_address_range::~file_address_range() {
   give_up();
   const std::scoped_lock guard(ranges.lock);
-  --ranges.entries[number_].holders;
+  --ranges.entries[number_].objects;
 }
 
 bool file_address_range::give_up() noexcept {

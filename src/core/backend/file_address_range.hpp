@@ -13,13 +13,13 @@ namespace devbuf {
 // views, overlap and the order of pending work need not tell files from memory, and they go by
 // inode whichever Buffer or path is used. Nothing may dereference such an address.
 //
-// This is one Buffer's claim on a range. Any thread may call; the table of ranges has a lock.
+// An instance is one Buffer's claim on a range. Any thread may call; the table has a lock.
 class file_address_range : immovable {
  public:
   static constexpr std::size_t size = std::size_t{1} << 48;
   static constexpr std::size_t most_open = std::size_t{1} << 14;
 
-  // Throws a ValueError if there are too many.
+  // Throws a ValueError if too many files are open.
   file_address_range(std::uint64_t device, std::uint64_t inode);
   ~file_address_range();
 
@@ -36,7 +36,7 @@ class file_address_range : immovable {
   bool give_up() noexcept;
 
  private:
-  // Above every user address, and below the sign bit.
+  // File addresses start above every user address, and stay below the sign bit.
   static constexpr address first = address{1} << 62;
 
   std::size_t number_ = 0;

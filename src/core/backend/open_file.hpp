@@ -45,11 +45,11 @@ class open_file : public typed_owner<owner_type::file> {
   virtual const std::string& path() const noexcept = 0;
   extent addresses() const noexcept { return range_.addresses(); }
 
-  // These return whether the segment went round the page cache, which the system may refuse.
+  // read() and write() return whether they bypassed the page cache, which the system may refuse.
   virtual bool read(const file_segment& part) = 0;
   virtual bool write(const file_segment& part) = 0;
 
-  // Whether the page cache has that byte. In doubt it says yes.
+  // Whether the page cache has that byte. If in doubt, the answer is yes.
   virtual bool is_cached(std::size_t offset) noexcept = 0;
 
   // Throws if the file now ends before `end`. A write there would leave a hole in silence.

@@ -32,7 +32,7 @@ class plan_executor {
   virtual void replay(const ref_counted& /*recorded*/, stream_handle /*on*/,
                       const execution& /*how*/) const {}
 
-  // Says that a file transfer is about to lease that much staging.
+  // Announces that a file transfer is about to lease `size` bytes of staging.
   virtual void expect_staging(std::size_t /*size*/) const {}
 
   // Pinned staging for a file transfer, or an empty result. It never waits, and never takes more

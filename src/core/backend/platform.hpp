@@ -46,13 +46,13 @@ class gpu_platform : immovable {
 // Filled in once, when the module is imported. The four ways to get the GPUs differ in what they do
 // while devbuf has not started the driver.
 struct back_end_table {
-  // The GIL may be held.
+  // Gives the cpu device. The GIL may be held.
   device& (*cpu)();
   // Starts the driver, or throws the reason why it cannot.
   gpu_platform& (*gpus)();
-  // The same, but gives null where there is no driver or no GPU.
+  // Like `gpus`, but gives null where there is no driver or no GPU.
   gpu_platform* (*gpus_if_present)();
-  // Starts nothing, and gives null until then. The GIL may be held.
+  // Gives null until devbuf has started the driver. The GIL may be held.
   gpu_platform* (*gpus_if_started)();
   // Gives null unless another library in this process has started the driver.
   gpu_platform* (*gpus_if_in_use)();
