@@ -11,7 +11,6 @@
 namespace devbuf {
 namespace {
 
-// Calls `visit(dst, src)` for each step of all the axes.
 template <class Visit>
 void for_each_step(std::span<const paired_axis> axes, address dst, address src,
                    const Visit& visit) noexcept {
@@ -63,7 +62,7 @@ void copy_through_buffer(const paired_layout& box, stores how, host_converter& c
 bool try_copy_boxes(const strided_piece& part, std::size_t begin, std::size_t end, stores how,
                     host_converter& converter) noexcept {
   const bool short_runs = std::min(part.dst.run, part.src.run) <= tuning.permuted_run_max;
-  // A series can end in the middle of a piece.
+  // A gather or a scatter can end in the middle of a piece.
   if (!short_runs || part.end < tuning.host_boxes_min || !part.is_whole()) return false;
   std::optional<paired_layout> pair = paired_layout::of(part.dst, part.src, part.cast);
   if (!pair || pair->indexed()) return false;
@@ -72,7 +71,7 @@ bool try_copy_boxes(const strided_piece& part, std::size_t begin, std::size_t en
 
   const std::size_t item = pair->src_item() + (part.cast ? pair->dst_item() : 0);
   const std::size_t capacity = std::min(tuning.host_box, bounds::host_box) / item;
-  // If both sides cannot have runs of that length, the destination does, since writing costs more.
+  // If only one side can have runs of host_box_run, the destination does, since writing costs more.
   const box_grid grid(*pair, capacity,
                       std::min(divide_up(tuning.host_box_run, pair->src_item()),
                                divide_up(capacity * pair->dst_item(), tuning.host_box_run)));

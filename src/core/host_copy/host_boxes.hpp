@@ -8,8 +8,8 @@
 
 namespace devbuf {
 
-// Does the portion of a whole piece that the positions from `begin` to `end` stand for. The
-// portions of ranges that cover the piece cover it too, but are not those very bytes. Returns
+// Copies some of a piece's boxes: the same fraction of them as `begin` to `end` is of its bytes. So
+// ranges that cover the piece copy all of it, though no range copies exactly its own bytes. Returns
 // false, having done nothing, for a piece that is quicker to copy row by row.
 bool try_copy_boxes(const strided_piece& part, std::size_t begin, std::size_t end, stores how,
                     host_converter& converter) noexcept;

@@ -26,7 +26,7 @@ constexpr stores stores_for(std::size_t bytes, std::size_t streaming_min) noexce
 #endif
 bool use_wide_vectors() noexcept;
 
-// The two sides must not overlap. Streaming stores need finish_stores() afterwards.
+// The two sides of a copy must not overlap. Streaming stores need finish_stores() afterwards.
 void copy_bytes(address dst, address src, std::size_t size, stores how) noexcept;
 void copy_rows(const rows& part, stores how) noexcept;
 void copy_strided(const strided_layout& dst, const strided_layout& src, std::size_t begin,

@@ -8,7 +8,7 @@
 
 namespace devbuf {
 
-// Brings each piece's remainder up to date. No two pieces may share one.
+// Brings each piece's remainder up to date. No two pieces may share a remainder.
 void checksum_on_host(std::span<const checksum_piece> pieces, const execution& how);
 
 }  // namespace devbuf

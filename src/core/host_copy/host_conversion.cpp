@@ -18,7 +18,7 @@ namespace {
 
 using convert_loop = void (*)(std::byte*, const std::byte*, std::size_t) noexcept;
 
-// The compiler vectorises this, for whichever instructions the function around it may use.
+// The compiler vectorises this loop, for whichever instructions its caller may use.
 template <scalar To, scalar From>
 [[gnu::flatten]] void convert_items(std::byte* __restrict dst, const std::byte* __restrict src,
                                     std::size_t count) noexcept {
@@ -50,7 +50,7 @@ template <scalar To, scalar From>
     }
   }
 #elif defined(__aarch64__)
-  // So does NEON. The loads and stores are of bytes, since neither side need be aligned.
+  // NEON gives the same bits as convert_item. It loads and stores bytes, which need no alignment.
   [[maybe_unused]] auto* const to = reinterpret_cast<std::uint8_t*>(dst);
   [[maybe_unused]] const auto* const from = reinterpret_cast<const std::uint8_t*>(src);
   if constexpr (To == scalar::float16 && From == scalar::float32) {
@@ -92,7 +92,7 @@ convert_loop loop_for(conversion cast) noexcept {
   return loops[pair][use_wide_vectors() ? 1 : 0];
 }
 
-// So many elements are converted at a time, through buffers that stay in the first-level cache.
+// Elements are converted this many at a time, through buffers that stay in the first-level cache.
 constexpr std::size_t items_per_step = 256;
 using step_buffer = std::array<std::byte, items_per_step * sizeof(double)>;
 

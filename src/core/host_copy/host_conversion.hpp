@@ -11,8 +11,8 @@
 
 namespace devbuf {
 
-// Other libraries may have told this thread to flush subnormals to zero, or to round another way.
-// From its first conversion until it is destroyed, this undoes that.
+// Other libraries may have set this thread to flush subnormals to zero, or to round another way. A
+// converter uses the default floating-point modes from its first conversion until it is destroyed.
 class host_converter : immovable {
  public:
   host_converter() = default;
@@ -23,7 +23,7 @@ class host_converter : immovable {
   // The two sides must not overlap, and may have any alignment.
   void convert(address dst, address src, std::size_t count, conversion cast, stores how) noexcept;
 
-  // The elements from `first` up to `last` of two layouts.
+  // Converts the elements from `first` up to `last` of two layouts.
   void convert(const strided_layout& dst, const strided_layout& src, std::size_t first,
                std::size_t last, conversion cast, stores how) noexcept;
 

@@ -67,7 +67,7 @@ void prefetch_block(address at) noexcept {
   __builtin_prefetch(host_pointer(at + cache_line), 0, 2);
 }
 
-// These two fold the block at `lanes` onto each block in turn from `at` to `end`.
+// fold_blocks() and its AVX2 form fold the block at `lanes` onto each block from `at` to `end`.
 [[gnu::target("pclmul")]] void fold_blocks(__m128i* lanes, address at, address end) noexcept {
   __m128i sums[block / 16];
   std::memcpy(sums, lanes, block);

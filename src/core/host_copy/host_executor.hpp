@@ -12,7 +12,7 @@ inline bool has_host_work(const plan& work) noexcept {
           (work.ordinal == cpu_ordinal || work.fill.kind == memory_kind::pageable));
 }
 
-// The work is over on return. The caller must have run the plan's `first`.
+// The CPU's work is over on return. The caller must have run the plan's `first`.
 void execute_on_host(const plan& work, const execution& how);
 
 }  // namespace devbuf

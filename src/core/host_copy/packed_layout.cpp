@@ -96,7 +96,7 @@ void packed_layout::visit_destination(std::size_t begin, std::size_t end, Run ea
 std::size_t packed_layout::fault_in(std::size_t begin, cancel_token& stop) const {
   const std::size_t size = std::min(size_ - begin, tuning.fault_in_window);
   if (size < tuning.fault_in_min) return size_;
-  // Probe the middle, since an allocator or the previous window may have touched the start.
+  // Probe the middle, since an allocator or the previous call may have touched the start.
   const std::size_t middle = begin + size / 2;
   bool fresh = false;
   visit_destination(middle, middle + huge_page + 1,

@@ -25,14 +25,14 @@ class packed_layout {
 
   std::size_t size() const noexcept { return size_; }
   direction way() const noexcept { return way_; }
-  // The flat pieces are numbered first.
+  // offset_of() numbers the flat pieces first.
   std::size_t offset_of(std::size_t piece) const noexcept { return offsets_[piece]; }
 
-  // Does the CPU's copying and converting for a range. If it is staged, packed byte `i` is at
-  // `origin + i`.
+  // Does the CPU's copying and converting for a range. When staged, packed byte `i` is at `origin +
+  // i`.
   void copy_on_host(std::size_t begin, std::size_t end, address origin, stores how) const noexcept;
 
-  // If the destination is untouched memory, has the workers fault in its next window. Otherwise
+  // If the destination is untouched memory, has the workers fault in its next part. Otherwise
   // threads that copy side by side would queue up behind each other in every page fault. Returns
   // the offset up to which the copy can go before this must be called again.
   std::size_t fault_in(std::size_t begin, cancel_token& stop) const;

@@ -103,7 +103,7 @@ std::size_t reverse_vectors(address dst, address src, std::size_t count,
   return done;
 }
 
-// With the number of channels known, the compiler vectorises these.
+// With the number of channels known, the compiler vectorises this function's loop.
 template <channel_move Move, std::size_t Width, std::size_t Channels>
 [[gnu::flatten]] void move_channels(address dst, address src, const paired_axis& along,
                                     const paired_axis& across) noexcept {
