@@ -7,7 +7,7 @@
 namespace devbuf {
 namespace {
 
-// This bounds the memory of a chunk's lists, however small its parts are.
+// A limit on parts bounds the memory of a chunk's lists, however small the parts are.
 constexpr std::size_t most_parts_per_chunk = 4096;
 
 bool is_flat(const paired_layout& box) noexcept { return !box.cast && box.run() == box.count(); }

@@ -12,7 +12,7 @@
 
 namespace devbuf {
 
-// What is the same for all the chunks of a transfer.
+// The settings that all the chunks of a transfer share.
 struct chunk_rules {
   bool writing;
   int ordinal;           // of the GPU that carries out the chunks' plans, or cpu_ordinal
@@ -25,7 +25,7 @@ struct chunk_rules {
   bool pinned_in_place;
 };
 
-// A box of a piece. Its `dst` is the side in the file, whichever way the bytes go.
+// A *part* is a box of a file piece. Its `dst` is the side in the file, whichever way the bytes go.
 struct file_part {
   const paired_layout& box;
   std::size_t reach;  // from its first byte in the file to its last
@@ -37,7 +37,7 @@ struct file_part {
 // and a plan of copies between the slot and the operands. Neighbours in the file share a segment,
 // and a read takes in short gaps. Long runs of host memory skip the slot, and need no copy.
 //
-// One thread fills it and runs its plan. Between seal() and clear(), any thread may call run().
+// One thread fills a chunk and runs its plan. From seal() to clear(), any thread may call run().
 class file_chunk : immovable {
  public:
   explicit file_chunk(const chunk_rules& rules) noexcept : rules_(rules) {}
@@ -48,11 +48,11 @@ class file_chunk : immovable {
   // The longest gap that a segment may take in.
   std::size_t widest_gap() const noexcept;
 
-  // How far a part that starts at this address may reach. It is 0 once the chunk is full, and at
-  // least half the capacity while it is empty.
+  // How many bytes of the file a part that starts at this address may span: 0 once the chunk is
+  // full, and at least half the capacity while it is empty.
   std::size_t room_at(address start) const noexcept;
 
-  // A part must fit. The first returns false, having done nothing, if it needs the slot.
+  // The part must fit. try_add_in_place() returns false, having done nothing, if it needs the slot.
   bool try_add_in_place(const file_part& part);
   void add(const file_part& part, address slot, memory_location slot_at);
 
@@ -61,10 +61,10 @@ class file_chunk : immovable {
   void clear() noexcept;
 
   bool empty() const noexcept { return parts_ == 0; }
-  std::size_t payload() const noexcept { return payload_; }  // its bytes in the file, less the gaps
+  std::size_t payload() const noexcept { return payload_; }  // the file's bytes, less the gaps
   plan* slot_plan() noexcept { return plan_ ? &*plan_ : nullptr; }
 
-  // These are known once it is sealed.
+  // The two counts are known once the chunk is sealed.
   std::size_t segment_count() const noexcept { return segments_.size(); }
   std::size_t segments_on_disk() const noexcept { return on_disk_; }
 

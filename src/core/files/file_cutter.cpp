@@ -25,7 +25,8 @@ class cutter {
   void cut_pair(paired_layout pair) {
     if (!writing_) pair = pair.mirrored();
     pair.sort_by_dst();
-    // The list of layers has a stride of 1, but it is the blocks of one layer that are neighbours.
+    // An axis of layers has a stride of 1, so it sorts inside the axis of blocks. But it is the
+    // blocks of one layer that are neighbours in the file.
     if (const std::size_t n = pair.axes.size(); n >= 2 && pair.axes[n - 2].dst_index)
       std::swap(pair.axes[n - 2], pair.axes[n - 1]);
     cut(pair);
@@ -133,10 +134,9 @@ std::span<const file_piece> take_file(std::span<const file_piece>& pieces) noexc
 // What is left to write to one file.
 struct unwritten {
   std::span<const file_piece> pieces;
-  std::size_t done = 0;  // of the first
+  std::size_t done = 0;  // bytes of the first piece
 
-  // Calls `cut(piece)` up to the next multiple of `stripe` in the file. A strided piece stays
-  // whole.
+  // Calls `cut(piece)` up to the file's next multiple of `stripe`. A strided piece stays whole.
   template <class Cut>
   void cut_stripe(std::size_t stripe, Cut cut) {
     std::size_t left = stripe - file_address_range::offset_of(pieces[0].dst + done) % stripe;

@@ -8,14 +8,13 @@
 
 namespace devbuf {
 
-// Where the parts go. Only the thread that runs the transfer calls.
+// Supplies the chunks that take the parts. Only the thread that runs the transfer calls.
 class chunk_source {
  public:
-  // The chunk that is being filled. It may wait for one to come free.
+  // The chunk that is being filled. This may wait for a slot to come free.
   virtual file_chunk& current() = 0;
-  // Sends that one on its way.
+  // Starts the current chunk's transfer.
   virtual void submit() = 0;
-  // Adds a part to it.
   virtual void add(const file_part& part) = 0;
 
  protected:
@@ -30,7 +29,7 @@ void cut_pieces(std::span<const file_piece> pieces, const request& work, std::si
 // How many files cut_pieces() will write side by side.
 std::size_t files_at_once(std::span<const file_piece> pieces) noexcept;
 
-// The addresses that one side covers. For a strided piece that ends early, it gives more.
+// The addresses that one side of a piece covers, or more if a strided piece ends early.
 extent extent_of(const file_piece& whole, role side) noexcept;
 
 }  // namespace devbuf

@@ -41,8 +41,8 @@ chunk_rules rules_for(const file_context& with, std::span<const file_piece> piec
 // of slots. In a read, the file threads fill a slot and then the chunk's plan empties it; in a
 // write, the reverse. The calling thread cuts the chunks and starts their plans.
 //
-// It lives on that thread's stack. The file threads read the sealed chunks, count down each slot's
-// `portions_left`, and leave the first failure under `lock_`.
+// The ring lives on the calling thread's stack. The file threads read the sealed chunks, count down
+// each slot's `portions_left`, and leave the first failure under `lock_`.
 class file_ring final : private chunk_source, immovable {
  public:
   file_ring(file_context& with, std::span<const file_piece> pieces)
@@ -81,7 +81,7 @@ class file_ring final : private chunk_source, immovable {
 
  private:
   static constexpr std::size_t most_slots = 16;
-  static constexpr std::size_t portions = 16;  // of a chunk's segments; each is a grain
+  static constexpr std::size_t portions = 16;  // of a chunk's segments; each is a task_group grain
 
   struct slot {
     explicit slot(const chunk_rules& rules) noexcept : chunk(rules) {}
@@ -115,8 +115,8 @@ class file_ring final : private chunk_source, immovable {
     into.chunk.add(part, into.heap.start, {});
   }
 
-  // It never waits for staging, which a slow disk may be holding. A slot on the heap is only
-  // slower, since its copies are staged in turn.
+  // Gives a slot its memory without waiting for staging, which a slow disk may be holding. A slot
+  // on the heap is only slower, since its copies are staged in turn.
   void find_memory(slot& into) {
     if (into.leased == 0 && rules_.ordinal != cpu_ordinal) {
       with_.leases.reserve(with_.leases.size() + 1);
@@ -223,8 +223,8 @@ class file_ring final : private chunk_source, immovable {
     if (outermost_) with_.how.stop.report_progress(done.chunk.payload());
   }
 
-  // This thread reads too while that is quick. Inside a slow call it could neither feed the GPU nor
-  // hear Ctrl-C, and spinning would waste a core for as long as the disk takes.
+  // The calling thread helps to read while that is quick. In a slow system call it could neither
+  // feed the GPU nor hear Ctrl-C, and spinning would waste a core for as long as the disk takes.
   template <class Condition>
   void wait_for(Condition met) {
     for (backoff waiting(with_.how.stop); !met();) {
@@ -245,21 +245,22 @@ class file_ring final : private chunk_source, immovable {
   const std::span<const file_piece> pieces_;
   const chunk_rules rules_;
   const std::size_t depth_;
-  const std::size_t cache_threads_;  // the helpers that work on the page cache can use
-  const bool outermost_;             // it is not the reading half of a copy between files
+  const std::size_t cache_threads_;  // how many helpers can work on the page cache
+  const bool outermost_;             // false for the reading half of a copy between files
   const bool cancellable_;  // an event loop may be waiting for this thread to notice a cancellation
-  const bool only_feeds_gpu_;  // the file threads fill the bus without this one
+  const bool only_feeds_gpu_;  // the file threads fill the bus without the caller
   std::array<std::unique_ptr<slot>, most_slots> slots_;
   slot* filling_ = nullptr;
   task_group* group_ = nullptr;
   bool all_cut_ = false;
 
-  // How many chunks have begun their first half, begun their second, and finished it.
+  // A chunk's two *halves* are its segments and its plan. These count the chunks that have begun
+  // their first half, begun their second, and finished.
   std::size_t submitted_ = 0;
   std::size_t halfway_ = 0;
   std::size_t finished_ = 0;
-  std::size_t started_ = 0;     // how many have been given to the file threads
-  std::size_t slow_until_ = 0;  // from this one on, those are all reads of the page cache
+  std::size_t started_ = 0;     // how many chunks have been given to the file threads
+  std::size_t slow_until_ = 0;  // the chunks from this one on only read the page cache
   std::size_t on_disk_ = 0;     // segments so far that go to the disk
 
   spin_lock lock_;
@@ -267,7 +268,7 @@ class file_ring final : private chunk_source, immovable {
   std::atomic<bool> failed_{false};
 };
 
-// Pieces with the same result share a ring.
+// Pieces share a ring if they agree in direction, and in whether their memory is on a GPU.
 auto sort_of(const file_piece& part) noexcept {
   return std::pair(part.writes(), on_gpu(part.memory_at().kind));
 }
@@ -335,7 +336,7 @@ bool execute_with_files_aside(file_context& with, plan& pieces, device_queue& wa
   try {
     wanted.wait_event(*with.backend.record_event(false));
   } catch (...) {
-    // The wanted queue will hold the operands, but is not behind the work.
+    // `wanted` will hold the operands but is not ordered after the work, so wait for that here.
     with.backend.synchronize();
     throw;
   }

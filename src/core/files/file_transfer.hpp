@@ -16,16 +16,16 @@ struct file_context {
   device_queue* follower = nullptr;  // null, or the queue that `backend` stands in for
   // Staging that the GPU may still be using. The caller gives it to `on`, after an error too.
   small_vector<intrusive_ptr<memory_owner>, 8> leases;
-  std::size_t rings = 0;  // how many are running, one inside the other
+  std::size_t rings = 0;  // how many file_rings are running, one inside the other
 };
 
 // Carries out a whole plan, having checked that no file has become too short for it. On return the
 // files and all host memory are done with. Returns whether work on GPU memory may still be queued.
-// It reorders the pieces.
+// The pieces get reordered.
 bool execute_with_files(file_context& with, plan& pieces);
 
-// The driver's batched copy, which fills the bus best, refuses a default stream. So a long transfer
-// for one should run on a side stream.
+// The driver's batched copy, which fills the bus best, refuses a default stream. So a long read for
+// a default stream should run on a side stream.
 bool suits_side_stream(const device_queue& wanted, const plan& pieces) noexcept;
 
 // Carries out the plan on `with.backend`, a side stream, with events before and after it that give
