@@ -4,7 +4,7 @@
 
 namespace devbuf {
 
-// If this runs out of memory, no range has been lost, and painting the same again is harmless.
+// Maps the range to `after`. Running out of memory loses no range, and a repeat is harmless.
 void address_index::paint(extent range, position after) {
   if (range.size() == 0) return;
   const auto split_at = [&](address edge) {
@@ -22,7 +22,7 @@ void address_index::paint(extent range, position after) {
 }
 
 position address_index::look_up(const extent_set& bytes, position first) noexcept {
-  // Segments of items that have left the queue are dropped whenever the index has doubled.
+  // Intervals of items that have left the queue are dropped whenever the index has doubled.
   if (intervals_.size() > 2 * size_after_purge_) {
     std::erase_if(intervals_, [&](const auto& each) { return each.second.after <= first; });
     size_after_purge_ = intervals_.size();

@@ -61,7 +61,7 @@ class address_index {
   std::map<address, interval> intervals_;
   std::size_t size_after_purge_ = 0;
   position indexed_ = 0;  // the items before this are in the index, or have left the queue
-  position due_ = 0;      // those before this go into it at the next search
+  position due_ = 0;      // the items before this are indexed at the next search
 };
 
 }  // namespace devbuf

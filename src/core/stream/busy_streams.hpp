@@ -15,8 +15,7 @@ class tracked_queue;
 // Any thread may call. `lock_` guards the list.
 class busy_streams {
  public:
-  // False only if nothing is queued anywhere, and no failure waits to be raised. The GIL may be
-  // held.
+  // False only if nothing is queued anywhere and no failure is listed. The GIL may be held.
   static bool any() noexcept { return (!list_.empty() && !all_idle()) || failed_work::any(); }
 
   // Whether the list is empty. A stream stays in it for a while after it has become idle.
@@ -31,7 +30,7 @@ class busy_streams {
   // Retires finished holds on every stream.
   static void collect() noexcept;
 
-  // Collects, and then takes the idle streams off the list.
+  // Retires finished holds, and then takes the idle streams off the list.
   static void sweep() noexcept;
 
   // In a forked child: empties the list without touching the parent's work.
@@ -44,7 +43,8 @@ class busy_streams {
   static constinit inline intrusive_list<tracked_queue> list_;
 };
 
-// Not zero while a call without a stream that has raised may still have work on a GPU.
+// An *interrupted call* is one without a stream that raised, as after Ctrl-C, and left work on a
+// GPU. This is not zero while such work may be pending; see stream::settle_interrupted.
 inline constinit std::atomic<std::size_t> interrupted_calls{0};
 
 }  // namespace devbuf

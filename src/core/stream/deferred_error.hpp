@@ -1,5 +1,5 @@
 // The failures of plain calls that had already returned when their work ran. docs/promises.md says
-// who reports them. This is the stream's side; failed_work.hpp has that of files and memory.
+// who reports them. A stream keeps them here; files and memory keep them in failed_work.hpp.
 #pragma once
 
 #include <atomic>
@@ -14,7 +14,7 @@ namespace devbuf {
 // Every wait notes how many were acknowledged when it began, and fails if there are more by its
 // end. So waits that overlap all fail, and looking at a failure never takes it from anyone else.
 //
-// Workers add and any thread asks. `lock_` guards it all, though the counts may be read without.
+// Workers add and any thread asks. `lock_` guards every field, but reading a count needs no lock.
 class deferred_error : immovable {
  public:
   using count = std::uint64_t;
@@ -27,7 +27,7 @@ class deferred_error : immovable {
   // Prints a failure that nobody has been told of, unless a file can still raise it.
   ~deferred_error();
 
-  // Only the job at the head of the stream's queue may call these two.
+  // Only the job at the head of the stream's queue may call next_number() and add().
   count next_number() const noexcept { return failures_ + 1; }
   void add(std::exception_ptr problem) noexcept;
 

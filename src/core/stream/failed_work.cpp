@@ -65,14 +65,14 @@ failed_work::failed_work(const request& work) {
   }
 }
 
-// Calls `change(failure)` on each, and then prints and drops those that nothing can raise any more.
+// Calls `change` on each listed failure, then prints and drops those that nothing can raise now.
 template <class Change>
 void failed_work::update(const char* during, Change change) noexcept {
   if (!any()) return;
   const std::scoped_lock guard(lock_);
   for (failed_work& each : list_) change(each);
   list_.remove_if([&](failed_work& each) {
-    if (!each.from_.owner && !each.has_file_part()) each.print(during);
+    if (!each.from_.recipient && !each.has_file_part()) each.print(during);
     if (!each.reported_ || !each.unwritten_.empty()) return false;
     delete &each;
     return true;
@@ -163,7 +163,7 @@ std::exception_ptr failed_work::in_sources(const request& work, const void* stre
   if (!any()) return nullptr;
   const std::scoped_lock guard(lock_);
   for (const failed_work& each : list_) {
-    if (!each.from_.owner || each.from_.stream != stream) continue;
+    if (!each.from_.recipient || each.from_.stream != stream) continue;
     for (const part& lost : each.unwritten_) {
       if (any_overlaps(work.srcs, lost.bytes)) return each.cause_;
     }
@@ -177,28 +177,28 @@ void failed_work::note_raised(const std::exception_ptr& problem) noexcept {
   });
 }
 
-void failed_work::acknowledge(const void* owner, std::uint64_t upto) noexcept {
+void failed_work::acknowledge(const void* recipient, std::uint64_t upto) noexcept {
   update("dropping a file", [&](failed_work& each) {
-    if (each.from_.owner != owner || each.from_.number > upto) return;
-    each.from_.owner = nullptr;
+    if (each.from_.recipient != recipient || each.from_.number > upto) return;
+    each.from_.recipient = nullptr;
     each.acknowledged_ = true;
     each.reported_ = each.reported_ || each.first_file_ == 0;
     each.drop_parts([](const part& lost) { return lost.in != place::file; });
   });
 }
 
-void failed_work::hand_over(const void* owner) noexcept {
+void failed_work::hand_over(const void* recipient) noexcept {
   update("waiting", [&](failed_work& each) {
-    if (each.from_.owner != owner) return;
+    if (each.from_.recipient != recipient) return;
     each.reported_ = true;
     each.unwritten_.clear();
   });
 }
 
-void failed_work::disown(const void* owner, const char* during) noexcept {
+void failed_work::disown(const void* recipient, const char* during) noexcept {
   update(during, [&](failed_work& each) {
-    if (each.from_.owner != owner) return;
-    each.from_.owner = nullptr;
+    if (each.from_.recipient != recipient) return;
+    each.from_.recipient = nullptr;
     each.drop_parts([](const part& lost) { return lost.in == place::other_memory; });
   });
 }

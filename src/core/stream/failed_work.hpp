@@ -1,5 +1,5 @@
 // The process's list of background work that has failed, with the bytes that it should have
-// written. It is what lets a file or a Buffer raise its own failure, whatever has become of the
+// written. The list lets a file or a Buffer raise its own failure, whatever has become of the
 // stream or the Future. docs/promises.md has the rules.
 #pragma once
 
@@ -15,54 +15,50 @@
 
 namespace devbuf {
 
-// One job's failure. The job makes it in advance, so that listing it needs no memory. It is printed
-// once nothing is left that could raise it, unless somebody has been told.
+// One job's failure. The job makes it in advance, so that listing it needs no memory. Its
+// *recipient* is the stream, or else the job's Future or callback. A failure that is never reported
+// to the user is printed once it has no recipient, and no open file could raise it.
 //
-// Any thread may call the static functions, with or without the GIL. `lock_` guards the list and
-// all that is in it.
+// Any thread may call the static functions, with or without the GIL. `lock_` guards the failures.
 class failed_work : public list_node<failed_work>, immovable {
  public:
   explicit failed_work(const request& work);
 
   struct origin {
     const void* stream = nullptr;
-    const void* owner = nullptr;  // the stream, or the job whose Future or callback is to be told
-    std::uint64_t number = 0;     // among the stream's failures, if that is the owner
+    const void* recipient = nullptr;  // `stream` again, or the job
+    std::uint64_t number = 0;         // among the stream's failures, if the stream is the recipient
   };
 
-  // Lists the failure, and returns it in words that fit a later call. Call it while the request
-  // still holds its files.
+  // Lists the failure, and returns it reworded for a later call. The request must hold its files.
   static std::exception_ptr add(std::unique_ptr<failed_work> failed, const request& work,
                                 const std::exception_ptr& cause, origin from) noexcept;
 
   static bool any() noexcept { return !list_.empty(); }
 
-  // For a call that is about to use the bytes: throws, once, if failed work should have written
-  // any.
+  // For a call that is about to use the bytes: throws, once, if failed work left any unwritten.
   static void raise_for_use(const extent_set& bytes);
 
-  // The same for flush() and close(), which also raise what a wait on the stream has raised.
+  // Like raise_for_use(), for flush() and close(), which repeat what a wait on the stream raised.
   static void raise_for_file(extent bytes);
 
-  // The cause of a failure that has left a source of the request unwritten, if the stream's user
-  // has yet to hear of it. Otherwise null.
+  // The cause of an unacknowledged failure on `stream` that left a source unwritten, or else null.
   static std::exception_ptr in_sources(const request& work, const void* stream) noexcept;
 
-  // Says that the user has been given this problem, so that it need not be printed.
+  // Marks the problem as reported to the user, so that it is not printed.
   static void note_raised(const std::exception_ptr& problem) noexcept;
 
-  // Says that the user knows not to trust the owner's work up to that number. Only files go on
-  // raising, since one error cannot name them all.
-  static void acknowledge(const void* owner, std::uint64_t upto = 0) noexcept;
+  // Records that a wait has raised the recipient's failures up to that number, or that its Future
+  // was cancelled. Only files go on raising them, since one error cannot name every file.
+  static void acknowledge(const void* recipient, std::uint64_t upto = 0) noexcept;
 
-  // Says that a Future or a callback has the job's failure, which ends the matter.
-  static void hand_over(const void* owner) noexcept;
+  // Drops a job's failure, which its Future or callback now has.
+  static void hand_over(const void* recipient) noexcept;
 
-  // Says that the owner is gone. `during` is for the message.
-  static void disown(const void* owner, const char* during) noexcept;
+  // Records that the recipient is gone. `during` is for the message, if a failure is printed.
+  static void disown(const void* recipient, const char* during) noexcept;
 
-  // Says that the request is writing its destinations anew, which is how a user repairs a failure
-  // that has been raised.
+  // Drops the raised failures whose bytes the request has written again, and so repaired.
   static void note_rewrite(const request& work) noexcept;
 
   // Drops the failures at these addresses. Call it as memory or a file is released, and as memory
@@ -80,7 +76,7 @@ class failed_work : public list_node<failed_work>, immovable {
 
  private:
   // Nobody says when another library's memory is freed, so its addresses are trusted only while the
-  // failure has an owner.
+  // failure has a recipient.
   enum class place : std::uint8_t { file, own_memory, other_memory };
 
   struct part {

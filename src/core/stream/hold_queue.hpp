@@ -61,8 +61,8 @@ class hold_queue : immovable {
     const bool covers = after && seen == holds_.end();
     if (covers) fences_.reserve_more(1);
     source([this](intrusive_ptr<memory_owner>&& owner, extent bytes) {
-      // A prepared batch that is run again takes over from its last hold, so that a search looks
-      // through it once however many runs are pending.
+      // A prepared batch that is run again replaces its previous hold, so that a search looks
+      // through its regions once however many runs are pending.
       if (bytes.high == 0 && owner && owner->type() == owner_type::batch && !holds_.empty()) {
         if (hold& last = holds_[holds_.end() - 1]; last.owner.get() == owner.get()) last = {};
       }
@@ -74,7 +74,7 @@ class hold_queue : immovable {
   }
 
   // add() for a direct call on a private queue, which saves 7% of a small fill's instructions.
-  // `src` may be null. It returns false, having done nothing, if the list would have to grow.
+  // `src` may be null. Returns false, having done nothing, if the list would have to grow.
   [[gnu::always_inline]] bool try_add(const direct_call& call, intrusive_ptr<memory_owner>& dst,
                                       intrusive_ptr<memory_owner>* src) noexcept {
     const std::scoped_lock guard(lock_);

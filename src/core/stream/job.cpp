@@ -39,7 +39,7 @@ job::~job() {
 
 intrusive_ptr<job> job::enqueue(const stream_parts& on, const options& how) {
   if (process_exiting) fail(failure::exiting, "the interpreter is exiting");
-  // A late write is waited for below, which would hang behind the call that a handler interrupted.
+  // During exit a file write is waited for below, which would hang inside a signal handler.
   if (per_process<queued_file_writes>().closed) on.jobs.refuse_reentry();
   workers::start(pool_for_job(how.work));
   auto self = intrusive_ptr<job>::adopt(new job(on, how));
@@ -66,7 +66,7 @@ intrusive_ptr<job> job::enqueue(const stream_parts& on, const options& how) {
     self->gated_ = true;
     self->unblock(nullptr);
   }
-  // The process has already waited for its writes, so it could end at any time after this call.
+  // The process has already waited for its queued writes and could end at any time, so wait here.
   if (self->writes_file() && !self->delays_exit_) {
     wait_until(never_cancel, [&] {
       const std::scoped_lock guard(self->lock_);
@@ -88,8 +88,7 @@ void job::unblock_when_reached() noexcept {
     }
     gated_ = true;
   } catch (...) {
-    // Later jobs may have skipped their own gates on the strength of this one, so wait here
-    // instead.
+    // Later jobs may have relied on this job's gate and skipped their own, so wait here instead.
     if (gated_) backend.synchronize();
     unblock(std::current_exception());
   }
@@ -176,7 +175,7 @@ void job::poll() {
   if (process_exiting) fail(failure::exiting, "the interpreter is exiting");
 }
 
-// The allocator cannot wait for chunks that are not yet queued, so those must be given up.
+// Resizable memory's allocator cannot wait for chunks that are not yet queued, so a free stops us.
 void job::before_chunk() {
   if (resizable_) check_unmoved(*work_);
 }
@@ -216,7 +215,7 @@ void job::finish() noexcept {
   }
   for (const auto& handler : handlers_) handler->signal(problem_);
   handlers_.clear();
-  // The next job may have skipped its gate, and then only this can tell it of a device fault.
+  // The next job may have skipped its gate, and then only this job can tell it of a device fault.
   if (next) next->unblock(is_fatal(problem_) ? problem_ : nullptr);
 }
 

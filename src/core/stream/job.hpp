@@ -18,8 +18,8 @@ namespace devbuf {
 // when its bytes have landed. A job without a request is a marker: it only has a place in the
 // order.
 //
-// The caller, driver callbacks and a worker all use it. `lock_` guards the result and the handlers,
-// except that from its start until `done_` they belong to the worker, which needs no lock.
+// The caller, driver callbacks and a worker all use a job. `lock_` guards the result and the
+// handlers, except that from the job's start until `done_` only the worker touches them.
 class job final : public event, private task, private cancel_token {
  public:
   // The parts of the job's stream. They are one object, which a reference to `queue` keeps alive.
@@ -48,19 +48,19 @@ class job final : public event, private task, private cancel_token {
   // without pageable memory just runs on.
   void cancel() noexcept;
 
-  // Call this once its failure has reached the user. `by_wait` says that a wait on the stream has
-  // raised it, rather than a transfer's Future or callback.
+  // Call this once the job's failure has reached the user. `by_wait` says that a wait on the stream
+  // has raised it, rather than a transfer's Future or callback.
   void acknowledge(bool by_wait) noexcept;
 
   // Lets the job start once the work that is now on its device queue is over.
   void unblock_when_reached() noexcept;
 
  private:
-  // A driver callback that tells the job that the GPU work before it is over.
+  // A *gate* is a callback that unblocks the job once the work before it is over.
   class gate;
 
-  // Whoever moves it from `waiting` to `touching`, the worker or cancel(), owns the pageable
-  // regions and ends with `let_go`.
+  // Whoever moves `phase_` from `waiting` to `touching`, the worker or cancel(), owns the pageable
+  // regions, and sets `let_go` once it has dropped them.
   enum class phase : std::uint8_t { waiting, touching, let_go };
 
   job(const stream_parts& on, const options& how);
@@ -83,18 +83,18 @@ class job final : public event, private task, private cancel_token {
   const deferred_error::count known_failures_ = stream_error_.acknowledged();
   deferred_error::count failures_reported_ = 0;
   reserved_side_stream& side_;
-  bool resizable_ = false;  // it uses resizable memory
+  bool resizable_ = false;  // the job uses resizable memory
   std::unique_ptr<request> work_;
-  std::unique_ptr<failed_work> if_failed_;  // null for a marker, and once it has been listed
-  bool delays_exit_ = false;                // it is counted in queued_file_writes
-  bool stopped_ = false;                    // it has noticed cancel(), which is no failure
+  std::unique_ptr<failed_work> if_failed_;  // null for a marker, and after a failure
+  bool delays_exit_ = false;                // the job is counted in queued_file_writes
+  bool stopped_ = false;                    // the job has noticed cancel(), which is no failure
   queue_entry entry_{.background = this, .end = this};
   const bool detached_;
   const unsigned generation_ = this_generation();
   // What must still happen before the job starts: one count each for the device queue's earlier
   // work, the entry before it, and `options::after`.
   std::atomic<int> blockers_{1};
-  std::atomic<bool> gated_{false};  // it is sure not to start before the device's earlier work ends
+  std::atomic<bool> gated_{false};  // the job cannot start before the device's earlier work ends
   std::atomic<bool> cancelled_{false};
   std::atomic<phase> phase_{phase::waiting};
 

@@ -10,7 +10,7 @@ std::unique_lock<spin_lock> job_queue::lock() noexcept {
   if (std::exchange(generation_, this_generation()) != this_generation()) {
     entries_.clear();
     tickets_ = 0;
-    // The fork may have come in the middle of a change, so these are replaced without being read.
+    // The fork may have come in the middle of a change, so replace both without reading them.
     new (&jobs_) ring<queue_entry*>;
     new (&index_) address_index;
   }

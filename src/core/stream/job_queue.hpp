@@ -1,4 +1,4 @@
-// The line in front of a stream. It holds work that has its place in the stream's order, but needs
+// The queue in front of a stream. It holds work that has its place in the stream's order, but needs
 // a host thread before it can reach the device queue.
 #pragma once
 
@@ -16,7 +16,7 @@ namespace devbuf {
 
 class job;
 
-// Either a job, which a worker will run, or the ticket of a thread that will do its own work.
+// Either a job, which a worker will run, or the *ticket* of a thread that will do its own work.
 struct queue_entry : list_node<queue_entry> {
   job* background = nullptr;      // null for a ticket
   event* end = nullptr;           // the job as an event
@@ -24,10 +24,10 @@ struct queue_entry : list_node<queue_entry> {
   std::thread::id caller;         // of a ticket
 };
 
-// Only the entry at the head may put work on the device. Callers and workers use it, under `lock_`.
+// Only the entry at the head may put work on the device. `lock_` guards the entries.
 class job_queue : immovable {
  public:
-  // This takes no lock, so the GIL may be held. In a forked child it can wrongly say "not empty".
+  // empty() takes no lock, so the GIL may be held. In a forked child it can wrongly be false.
   bool empty() const noexcept { return entries_.empty(); }
   bool empty_under_lock() noexcept;
 
@@ -42,10 +42,10 @@ class job_queue : immovable {
     entries_.push_back(entry);
   }
 
-  // Returns the job that this brings to the head, if any.
+  // Removes the entry, and returns the job that so comes to the head, if any.
   job* remove(queue_entry& entry) noexcept;
 
-  // Null if no job touches the bytes.
+  // The newest job that touches the bytes, or null.
   intrusive_ptr<event> last_touching(const extent_set& bytes);
 
   // Waits until all the entries that are now in the queue have left it.

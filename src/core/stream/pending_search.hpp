@@ -17,11 +17,11 @@ void wait_to_use(std::span<extent> bytes, const dependency& earlier, cancel_toke
 // Throws, once, if work that failed in the background should have written any of the bytes.
 void raise_if_unwritten(std::span<extent> bytes);
 
-// Searches, waits for all that is found, and raises the failure of work on those bytes.
+// Waits for all pending work on the bytes, and raises the failure of any that should write them.
 void wait_for_work_touching(std::span<extent> bytes, cancel_token& stop);
 
-// An orphan is an allocation that its users have dropped, and that only queued work keeps alive.
-// This waits until one orphan on that GPU has been released. It returns false if there is none.
+// An *orphan* is an allocation that its users have dropped, and that only queued work keeps alive.
+// Waits until one orphan on that GPU has been released, or returns false if there is none.
 bool wait_for_orphan(int ordinal, cancel_token& stop);
 
 // Calls `attempt()` until it returns true, giving memory back to the device in between. Throws an

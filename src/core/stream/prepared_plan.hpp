@@ -9,9 +9,8 @@
 
 namespace devbuf {
 
-// Plans whose memory one GPU can all reach, and which need no temporary. It is also the one hold
-// that a run takes, on all their operands. It never changes once it is made, so any thread may run
-// it.
+// Plans whose memory one GPU can all reach, and which need no temporary. This object is also the
+// one hold that a run takes on their operands. It never changes, so any thread may run it.
 struct prepared_plan final : batch_hold {
   std::deque<request> requests;  // which the plans borrow from
   std::deque<plan> plans;        // what is left after plan_executor::record

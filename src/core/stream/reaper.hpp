@@ -11,9 +11,9 @@ namespace devbuf {
 struct queued_file_writes {
   std::atomic<std::size_t> count{0};
   std::atomic<bool> closed{false};    // the process is ending, and waits for no further ones
-  std::atomic<bool> finished{false};  // it has also printed the failures so far
+  std::atomic<bool> finished{false};  // the process has also printed the failures so far
 
-  // Counts one more, unless it is too late for that.
+  // Counts one more job, unless `closed` is set.
   bool try_add() noexcept {
     ++count;
     if (!closed) return true;
@@ -24,7 +24,7 @@ struct queued_file_writes {
 
 namespace reaper {
 
-// Takes the GIL and runs deferred::python. It is set when the module is imported.
+// A hook, set when the module is imported, that takes the GIL and runs deferred::python.
 inline void (*run_python_releases)() = nullptr;
 
 // Call this when there is a hold or a deferred release that nobody else may come back for. The
@@ -39,7 +39,7 @@ void start_blocking_releases() noexcept;
 // the failures that nobody has been told of. Later writes are finished within their calls.
 void finish_file_writes() noexcept;
 
-// Call this at interpreter exit. It finishes the writes too, and then no thread of ours calls
+// Call this at interpreter exit. It calls finish_file_writes(); then no thread of ours calls
 // Python.
 void stop() noexcept;
 

@@ -31,7 +31,7 @@ void stream::submit(request& work, cancel_token& stop) {
       (needs_job && (is_external() || !can_check_unmoved(work)))) {
     const deferred_error::count known = error_.acknowledged();
     const queue_ticket mine(jobs_, stop);
-    // Such a call is a wait on the stream.
+    // A call that writes pageable memory or a file before it returns is a wait on the stream.
     if (work.writes_pageable || work.writes_file) error_.raise_since(known);
     run(work, stop);
   } else if (!needs_job) [[likely]] {
@@ -94,8 +94,8 @@ void stream::complete(request& work, cancel_token& stop) {
 }
 
 // A call without a stream that raises can leave work queued, which its caller has no way to wait
-// for. This waits for it, but not for long, since Ctrl-C must end a wait for a stalled GPU. It then
-// puts the operands' own streams behind that work instead, and later calls do the same for theirs.
+// for. Waits for that work, but briefly, since Ctrl-C must end a wait for a stalled GPU. If it is
+// still pending, the operands' streams are put behind it, as later calls on those bytes will be.
 void stream::settle_interrupted(position before, const producer_streams& producers) noexcept {
   constexpr std::chrono::milliseconds patience(250);
   const position upto = holds_.end();
@@ -261,8 +261,7 @@ dependency stream::record(bool timing, cancel_token& stop) {
   if (timing) jobs_.wait_for_earlier(stop);
   const position upto = holds_.end();
   const auto self = intrusive_ptr<tracked_queue>::retain(this);
-  // Only a marker can carry a failure. Jobs are looked at first, as one may fail and leave
-  // meanwhile.
+  // Only a job can carry a failure. Look at the jobs first, as one may fail and leave meanwhile.
   if ((!timing && !jobs_.empty()) || error_.pending()) return {self, enqueue({}), upto};
   return {self, backend().record_event(timing), upto};
 }

@@ -29,8 +29,8 @@ class stream final : public tracked_queue {
   // request's pageable memory and has taken its other holds.
   void submit(request& work, cancel_token& stop);
 
-  // The same for one driver call; `src` is null if it needs no hold. Returns false, having done
-  // nothing, if there is other work to wait for or a capture is under way.
+  // Like submit(), for one driver call; `src` is null if it needs no hold. Returns false, having
+  // done nothing, if there is other work to wait for or a capture is under way.
   [[gnu::always_inline]] bool try_direct_call(const direct_call& call, operand& dst, operand* src) {
     const bool involves_others = is_external() || dst.producer || (src && src->producer);
     if (!can_skip_ordering() || (involves_others && !order_direct_call(dst, src))) return false;
@@ -38,10 +38,9 @@ class stream final : public tracked_queue {
     return true;
   }
 
-  // Queues a prepared plan of this GPU behind `producers`, which are streams of the same GPU. It
-  // works under capture too. If `completing`, it waits until the work is over. Returns false,
-  // having done nothing, if there is other work to wait for or the handle means another context's
-  // stream.
+  // Queues a prepared plan of this GPU behind `producers`, which are streams of the same GPU, under
+  // capture too. If `completing`, waits until the work is over. Returns false, having done nothing,
+  // if there is other work to wait for or the handle means another context's stream.
   bool try_prepared(prepared_plan& work, std::span<const stream_handle> producers, bool completing,
                     cancel_token& stop);
 
@@ -55,7 +54,7 @@ class stream final : public tracked_queue {
     intrusive_ptr<job> queued;  // null unless the call took a job
   };
 
-  // These two never wait. A request that would have to wait is moved into a job.
+  // The asynchronous calls never wait. A request that would have to wait is moved into a job.
   receipt submit_async(request& work, intrusive_ptr<completion_handler> handler);
   receipt notify_when_done(intrusive_ptr<completion_handler> handler);
 
@@ -64,7 +63,7 @@ class stream final : public tracked_queue {
   // the driver, so the GIL may be held.
   void retire_completed(const receipt& issued, const std::exception_ptr& problem) noexcept;
 
-  // Stream's methods of the same names.
+  // The next four methods implement those of Python's Stream with the same names.
   bool done();
   void synchronize(cancel_token& stop);
   dependency record(bool timing, cancel_token& stop);
@@ -88,7 +87,7 @@ class stream final : public tracked_queue {
   // Whether this is a default stream, but its handle means another one on the calling thread.
   bool means_other_context() { return is_default_ && home.other_context_is_current(); }
 
-  // The GIL may be held for these two.
+  // The GIL may be held for has_jobs() and has_failure().
   bool has_jobs() const noexcept { return !jobs_.empty(); }
   bool has_failure() const noexcept { return error_.pending(); }
 
@@ -96,7 +95,7 @@ class stream final : public tracked_queue {
   void last_touching(const extent_set& bytes, dependencies& found, cancel_token& stop) override;
 
  private:
-  // Each is a handle, and the GPU that it is on.
+  // Producers' stream handles, each with the ordinal of its GPU.
   using producer_streams = small_vector<std::pair<stream_handle, int>, 4>;
 
   intrusive_ptr<job> enqueue(const job::options& how) {

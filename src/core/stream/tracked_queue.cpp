@@ -73,9 +73,8 @@ void busy_streams::sweep() noexcept {
   collect();
   const std::scoped_lock guard(lock_);
   list_.remove_if([](tracked_queue& each) {
-    // A call adds its holds and then reads the flag; we clear the flag and then look for holds.
-    // Both take the hold queue's lock in between, so either the call enlists again or we see its
-    // holds.
+    // A call adds its holds and then reads `enlisted_`; we clear that and then look for holds. Both
+    // take the hold queue's lock in between, so either the call enlists again or we see its holds.
     each.enlisted_ = false;
     if (!each.holds_.empty_under_lock() || !each.idle()) {
       each.enlisted_ = true;
@@ -112,7 +111,7 @@ template <class Source>
   after_holds(seen, fenced);
 }
 
-// The rare half of add_holds().
+// The rare half of after_holds().
 [[gnu::noinline]] void tracked_queue::collect_and_fence(position seen, bool fenced) {
   if (!enlisted_.load(std::memory_order_relaxed)) busy_streams::enlist(*this);
   const bool due = seen >= next_collection_.load(std::memory_order_relaxed);
@@ -148,7 +147,7 @@ void tracked_queue::hold_operands(request& work, bool may_take_lists) {
   });
 }
 
-// Takes the holds on the staging that the file transfers leased, after an error too.
+// Runs a plan that has files, and takes holds on the staging that it leased, after an error too.
 bool tracked_queue::run_with_files(const request& work, plan& pieces, const execution& how,
                                    manner way) {
   intrusive_ptr<side_stream> side;
@@ -256,7 +255,7 @@ void tracked_queue::record_fence() {
 void tracked_queue::make_external() {
   const std::scoped_lock guard(fencing_);
   external_ = true;
-  // A call adds its holds and then reads the flag. Taking the hold queue's lock here means that
+  // A call adds its holds and then reads `external_`. Taking the hold queue's lock here means that
   // either it sees the flag or we see its holds, however the processor orders memory.
   if (!holds_.empty_under_lock()) record_fence();
 }

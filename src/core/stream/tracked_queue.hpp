@@ -65,7 +65,7 @@ class tracked_queue : public ref_counted, public list_node<tracked_queue> {
   // An event that is done once the holds before `upto` may go. Null if they have gone already.
   intrusive_ptr<event> fence_for(position upto, cancel_token& stop);
 
-  // These ask about, or wait for, an event. Once it is done they retire the holds before `upto`.
+  // poll() asks about an event and wait_for() waits. Once it is done, holds before `upto` retire.
   bool poll(event& point, position upto);
   void wait_for(event& point, position upto, cancel_token& stop);
 
@@ -98,7 +98,6 @@ class tracked_queue : public ref_counted, public list_node<tracked_queue> {
     after_holds(seen, false);
   }
 
-  // Queues a prepared plan, and takes one hold on it.
   void run_prepared(prepared_plan& work, cancel_token& stop, bool captured);
 
   // Records a fence behind every hold so far.
@@ -158,8 +157,8 @@ inline void dependency::wait(cancel_token& stop) const { on->wait_for(*point, up
 // A *side stream* is a private stream for devbuf's own work. It is borrowed from a pool, since
 // creating one can wait for the GPU.
 //
-// This is the loan of one, which goes back to its device's pool with the last reference. It is
-// never destroyed. It never has jobs, so it is only a tracked_queue. Only the borrower queues work
+// An instance is a loan, and goes back to its device's pool with the last reference. The stream is
+// never destroyed, and never has jobs, so it is only a tracked_queue. Only the borrower queues work
 // on it, though the reaper may retire its holds.
 class side_stream final : public recycled<side_stream, memory_owner> {
  public:
