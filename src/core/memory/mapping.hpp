@@ -7,8 +7,8 @@
 
 namespace devbuf {
 
-// It never passes through a cache. Any thread may retain and release it; the other calls need the
-// GIL released, and one thread at a time.
+// A mapping is never cached. Any thread may retain and release it; the other calls need the GIL
+// released, and one thread at a time.
 class mapping : public exportable {
  public:
   extent bytes() const noexcept { return bytes_; }

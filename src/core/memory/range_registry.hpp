@@ -13,8 +13,8 @@ namespace devbuf {
 // Guards every registry. A fork takes it too, so that the child finds them whole.
 inline constinit std::mutex registry_lock;
 
-// Ranges that do not overlap. It does not own its entries, and is never destroyed. All calls but
-// empty() need registry_lock.
+// A map of ranges that do not overlap. It does not own its entries, and is never destroyed. All
+// calls but empty() need registry_lock.
 template <class T>
 class range_registry : immovable {
  public:
@@ -32,7 +32,7 @@ class range_registry : immovable {
     count_ = by_end_->size();
   }
 
-  // The first entry that overlaps the bytes, or null. It may have lost its last reference.
+  // The first entry that overlaps the bytes, or null. The entry may have lost its last reference.
   T* find(extent bytes) const noexcept {
     if (empty()) return nullptr;
     const auto next = by_end_->upper_bound(bytes.low);

@@ -12,7 +12,7 @@
 namespace devbuf {
 namespace {
 
-// It is made on first use, under registry_lock, and never destroyed.
+// This process's shared memory by name. It is made under registry_lock, and never destroyed.
 using name_map = std::map<std::array<char, 16>, shared_memory*>;
 constinit name_map* by_name = nullptr;
 
@@ -49,7 +49,7 @@ shared_memory::~shared_memory() {
   {
     const std::scoped_lock guard(registry_lock);
     on_host_.remove(pages_->bytes());
-    // Another thread may have found this one dying, and listed a new one in its place.
+    // Another thread may have found this mapping dying, and listed a new one in its place.
     const auto listed = by_name ? by_name->find(facts_.name) : name_map::iterator();
     if (by_name && listed != by_name->end() && listed->second == this) by_name->erase(listed);
   }
@@ -102,7 +102,7 @@ intrusive_ptr<shared_memory> shared_memory::find(const shared_facts& facts) {
   return intrusive_ptr<shared_memory>::adopt(alive ? listed->second : nullptr);
 }
 
-// If another thread has mapped the same memory meanwhile, this gives that mapping instead.
+// Lists a new mapping by name. If another thread has mapped the same memory, returns that instead.
 intrusive_ptr<shared_memory> shared_memory::list(intrusive_ptr<shared_memory> fresh) {
   const std::scoped_lock guard(registry_lock);
   if (!by_name) by_name = new name_map;

@@ -12,7 +12,7 @@
 
 namespace devbuf {
 
-// What travels beside the descriptor, byte for byte. Both ends are on one machine.
+// What is sent with the descriptor, as raw bytes, since both processes are on one machine.
 struct shared_facts {
   std::array<char, 16> name;  // random, and the same in every process
   gpu_uuid gpu;               // that has the memory, or that first pinned it
@@ -49,7 +49,7 @@ class shared_memory final : public memory_owner {
   // Does nothing if the memory is pinned in this process already.
   void pin(gpu_platform& gpus);
 
-  // The GIL may be held for the rest.
+  // The GIL may be held for the methods from here on.
 
   const shared_facts& facts() const noexcept { return facts_; }
   memory_kind kind() const noexcept { return static_cast<memory_kind>(facts_.kind); }
@@ -57,8 +57,7 @@ class shared_memory final : public memory_owner {
 
   address start() const noexcept { return pages_->bytes().low; }
 
-  // Describes the first `size` bytes. Pinned memory is pageable in a process that has not pinned
-  // it.
+  // Describes the first `size` bytes. Pinned memory is pageable until this process pins it.
   void describe(view& part, std::size_t size) const;
 
   void note_export() noexcept override;

@@ -107,13 +107,13 @@ void suspendable::copy_saved(role host_side, const allocation& saved, cancel_tok
 void suspendable::suspend(bool keep_bytes, cancel_token& stop) {
   change turn(*this, stop);
   const bool first = turn.result == state::resident;
-  // A resume that failed half way has left it suspended with pages, which go back too.
+  // A resume that failed half way leaves suspended memory with pages, which go back too.
   if (!first && (!counted_ || home_.ordinal == cpu_ordinal)) return;
   wait_until(stop, [&] { return calls_ == 0; });
   extent all = pages_->bytes();
   wait_for_work_touching({&all, 1}, stop);
   home_.synchronize(stop);
-  // Host memory is where the bytes would be kept anyway.
+  // On the cpu, keeping the bytes means keeping the pages.
   if (!keep_bytes || home_.ordinal != cpu_ordinal) {
     allocation saved;
     if (keep_bytes && first && size_ != 0) {
@@ -172,7 +172,7 @@ void resident_scope::enter_under_lock(extent bytes) {
   if (!found) return;
   auto& entered = (entered_ ? *entered_ : entered_.emplace()).memories;
   if (!entered.empty() && entered.back().get() == found) return;
-  // The slot comes first, so that nothing can fail between counting the call and recording that.
+  // Make room in the list first, so that nothing can fail once the call has been counted.
   auto& slot = entered.emplace_back();
   if (!found->try_retain()) return entered.pop_back();
   ++found->calls_;

@@ -18,7 +18,7 @@ class suspendable final : public typed_owner<owner_type::suspendable> {
  public:
   static intrusive_ptr<suspendable> create(device& home, std::size_t size, cancel_token& stop);
 
-  // These four may be called with the GIL.
+  // The GIL may be held for any(), covers(), is_suspended() and check_resident().
   static bool any() noexcept { return !all_.empty(); }
   static bool covers(extent bytes) noexcept;
   static bool is_suspended(extent bytes) noexcept { return away_ != 0 && find_suspended(bytes); }
@@ -31,13 +31,13 @@ class suspendable final : public typed_owner<owner_type::suspendable> {
 
   suspendable(device& home, intrusive_ptr<mapping> mapped, std::size_t size) noexcept;
 
-  // Neither does anything the second time. After a failure the state is as it was, except that it
-  // counts as suspended once the driver has been asked to take the pages back. They are refused
-  // from within a call that is using the memory, since they would wait for that call for ever.
+  // A repeated suspend() or resume() does nothing. A failure leaves the state as it was, except
+  // that memory is suspended once the driver has been asked to take its pages. Both are refused
+  // within a call that is using the memory, since they would wait for that call for ever.
   void suspend(bool keep_bytes, cancel_token& stop);
   void resume(cancel_token& stop);
 
-  // The GIL may be held for these.
+  // The GIL may be held for bytes() and suspended().
   extent bytes() const noexcept { return {pages_->bytes().low, pages_->bytes().low + size_}; }
   bool suspended() const noexcept { return state_ != state::resident; }
 
@@ -66,7 +66,7 @@ class suspendable final : public typed_owner<owner_type::suspendable> {
   std::atomic<std::size_t> calls_{0};
   std::atomic<std::thread::id> changer_;  // the thread that has made the state `changing`
 
-  // Only the thread that has made the state `changing` touches these.
+  // Only the thread that has made the state `changing` touches `saved_` and `counted_`.
   allocation saved_;
   std::optional<metered> counted_;  // empty while there are no pages
 };
