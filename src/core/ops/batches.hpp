@@ -2,7 +2,7 @@
 // read an operand, so each passes its own Reader and List:
 //
 //   reader.add(work, side, operand)      Adds one operand to the request, and returns its view.
-//   list.add_to(work, reader, side, i)   The same for item i. It checks a destination, and an error
+//   list.add_to(work, reader, side, i)   Adds item i likewise, and checks a destination. An error
 //                                        names the item.
 //   list.size(), list.name()
 //   list.check_unchanged(reader)         Refuses a list that the operands' own code has changed.
@@ -27,7 +27,6 @@ std::size_t add_all(request& work, Reader& reader, role side, const List& pieces
   return total;
 }
 
-// For crc32_batch.
 template <class Reader, class List>
 void add_sources(request& work, Reader& reader, const List& srcs) {
   add_all(work, reader, role::source, srcs);
@@ -40,8 +39,8 @@ struct series {
   const view& whole;
   std::size_t total;  // the bytes in all the pieces
 
-  // For a cursor: cuts the request down to the bytes that fit from `position` on, and returns how
-  // many those are.
+  // For a Reader or a Writer: cuts the request down to the bytes that fit from `position` on, and
+  // returns how many those are.
   std::size_t take_from(std::size_t position, request& work) const noexcept {
     const std::size_t taken = std::min(total, whole.nbytes - position);
     work.narrow_series(position, taken);
@@ -49,7 +48,7 @@ struct series {
   }
 };
 
-// The whole is read last, so that no code that a piece runs can change it after it was described.
+// `whole` is read last, so that no code that a piece runs can change it after it was described.
 template <class Reader, class List, class Whole>
 series add_series(request& work, Reader& reader, const List& pieces, Whole whole) {
   const bool gathering = work.shape == request::form::gather;
@@ -61,7 +60,7 @@ series add_series(request& work, Reader& reader, const List& pieces, Whole whole
   return {described, total};
 }
 
-// The same for a gather with cast=True. Its total counts the bytes that will be written.
+// Like add_series(), for a gather with cast=True. The total counts the bytes that will be written.
 template <class Reader, class List, class Whole>
 series add_cast_series(request& work, Reader& reader, const List& pieces, Whole whole) {
   small_vector<dtype, 16> types;
@@ -93,7 +92,6 @@ series add_cast_series(request& work, Reader& reader, const List& pieces, Whole 
   return {dst, total};
 }
 
-// Calls `check(dst, src)` for each pair as it is added.
 template <class Reader, class List, class Check>
 void add_pairs(request& work, Reader& reader, const List& dsts, const List& srcs, Check check) {
   check_same_length("destinations", dsts.size(), "sources", srcs.size());
@@ -114,7 +112,6 @@ void add_pairs(request& work, Reader& reader, const List& dsts, const List& srcs
   reader.check_unchanged(work);
 }
 
-// For copy_batch.
 template <class Reader, class List>
 void add_batch(request& work, Reader& reader, const List& dsts, const List& srcs, bool casting) {
   const auto plain = [](const view& dst, const view& src) { check_pair(dst, src); };
@@ -124,7 +121,7 @@ void add_batch(request& work, Reader& reader, const List& dsts, const List& srcs
   });
 }
 
-// For copy_blocks.
+// Builds the request of copy_blocks.
 template <class Reader, class List>
 void add_layers(request& work, Reader& reader, const List& dsts, const List& srcs,
                 const block_checker& indices) {

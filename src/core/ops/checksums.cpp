@@ -21,7 +21,7 @@ struct copied_source {
   u32* remainder;
 };
 
-// Those of each device. Files count as the cpu's.
+// The sources that must be copied, by the ordinal of their device. Files count as the cpu's.
 std::map<int, std::vector<copied_source>> sources_to_copy(const request& work) {
   std::map<int, std::vector<copied_source>> found;
   const intrusive_ptr<memory_owner>* owner = nullptr;
@@ -39,7 +39,7 @@ std::map<int, std::vector<copied_source>> sources_to_copy(const request& work) {
 }
 
 // Gathers sources into a temporary of bounded size, and takes their checksums there each time that
-// it is full. So they get every route that a copy has. It lives on the calling thread's stack.
+// it is full. So checksums get every route that a copy has.
 class checksum_copier {
  public:
   checksum_copier(const char* operation, region temporary, stream& on, cancel_token& stop)
@@ -141,7 +141,7 @@ void perform_checksums(request& work, std::span<std::uint32_t> crcs, const strea
   std::ranges::fill(crcs, UINT32_MAX);
   work.remainders = crcs.data();
   const auto copied = sources_to_copy(work);
-  // This waits for every source's producer, also for those that it leaves to be copied.
+  // complete() waits for every source's producer, also for the sources that are copied below.
   on->complete(work, stop);
   for (const auto& [place, sources] : copied) {
     checksum_copier copier(work.name, temporary_for(sources, place, stop), *on, stop);

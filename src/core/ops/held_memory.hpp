@@ -12,7 +12,7 @@ struct ownership {
   intrusive_ptr<memory_owner> owner;  // null for no bytes, or if the caller vouches for them
   // Set if the memory is resizable. It is `owner`, or an owner that `owner` holds.
   memory_owner* resizable = nullptr;
-  bool has_deleter = false;  // an extension lent it, and its deleter runs on release
+  bool has_deleter = false;  // an extension lent the memory, and its deleter runs on release
   bool unheld = false;       // hold=False: queued work takes no reference to it
 
   // The reference that queued work takes, or null.
@@ -24,12 +24,12 @@ struct ownership {
   }
 };
 
-// Python's Buffer and Array, and C's devbuf_memory, are each one of these. It has no lock: the
+// Python's Buffer and Array, and C's devbuf_memory, are each a held_memory. It has no lock: the
 // binding layer guards the first two, and the third never changes.
 struct held_memory : ownership {
   view array;
 
-  // Fills in a new one with uninitialised bytes.
+  // Fills in an empty held_memory with uninitialised bytes.
   void allocate(device& where, memory_kind kind, std::size_t size, cancel_token& stop) {
     allocation memory = where.allocate(kind, size, stop);
     array.set_allocated(memory.start, size, kind, where.ordinal);
@@ -37,7 +37,7 @@ struct held_memory : ownership {
     failed_work::forget({memory.start, memory.start + size});
   }
 
-  // Fills in a new one with the bytes of a file.
+  // Fills in an empty held_memory with the bytes of a file.
   void open(const file_options& how) {
     intrusive_ptr<open_file> opened = back_ends.open(how);
     array.set_bytes(opened->addresses().low, opened->size());
@@ -46,7 +46,7 @@ struct held_memory : ownership {
     owner = std::move(opened);
   }
 
-  // Null for any other kind, and once it is closed.
+  // The open file. Null for any other kind of memory, and once the Buffer is closed.
   open_file* file() const noexcept {
     return array.kind == memory_kind::file ? owner_as<open_file>() : nullptr;
   }
@@ -64,11 +64,11 @@ struct held_memory : ownership {
   }
 };
 
-// Both need the GIL released. flush() waits for devbuf's queued work on the whole file, and makes
-// it durable. It throws the failure of a queued write. For other kinds of memory it does nothing.
+// Waits for devbuf's queued work on the whole file, throws the failure of a queued write, and makes
+// the file durable. It does nothing for other memory, and needs the GIL released.
 void flush(const held_memory& memory, cancel_token& stop);
 
-// Before a Buffer is closed, this waits for the work on its own bytes, without the durability. It
+// Like flush(), for closing a Buffer: covers only its own bytes, and does not make them durable. It
 // does nothing for a Buffer that is read-only.
 void finish_writes(const held_memory& memory, cancel_token& stop);
 

@@ -11,8 +11,8 @@ namespace devbuf {
 // or else cpu_ordinal. A request that involves no GPU does not start the driver.
 int locate(request& work, const stream_choice& choice);
 
-// The same for a view. Host memory is looked up only if some library has started the driver. If it
-// lies in one of devbuf's pins, the result is that pin, which the caller must hold with the view.
+// Locates a view. Host memory is looked up only if some library has started the driver. If it lies
+// in one of devbuf's pins, the result is that pin, which the caller must hold with the view.
 intrusive_ptr<memory_owner> locate(view& array);
 
 }  // namespace devbuf

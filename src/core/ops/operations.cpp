@@ -48,8 +48,8 @@ bool is_surely_pageable(const view& array) {
   return back_ends.gpus().is_surely_pageable(array.span());
 }
 
-// The asked path: does a call with no stream that would have been inline, had the driver not needed
-// asking whether its memory is pinned.
+// The asked path: a small call without a stream is done at once, if the driver says that its memory
+// is pageable.
 bool try_after_asking(const operand& dst, const operand* src, const pattern* value) {
   const auto suits = [](const operand& each) {
     const view& array = *each.array;
@@ -58,7 +58,7 @@ bool try_after_asking(const operand& dst, const operand* src, const pattern* val
            (array.kind == memory_kind::unknown_host && !busy_streams::any() &&
             back_ends.gpus_if_started() && is_surely_pageable(array));
   };
-  // The first test saves a download the question about its destination.
+  // A download is ruled out first, so that the driver is not asked about its destination.
   if ((src && on_gpu(src->array->kind)) || !suits(dst) || (src && !suits(*src))) return false;
   if (src) {
     copy_at_once(*dst.array, *src->array);

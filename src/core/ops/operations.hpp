@@ -2,7 +2,7 @@
 // Start reading here. A plain call takes the first of four paths that suits it:
 //
 //   inline   A small fill or copy of pageable memory is done at once, with the GIL held.
-//   asked    So is one without a stream, once the driver has said that its memory is pageable.
+//   asked    Likewise without a stream, once the driver has said that the memory is pageable.
 //   direct   A fill or copy on a given stream that is one driver call needs no request or plan.
 //   planned  Anything else becomes a request, which is located, ordered, planned and executed.
 //
@@ -22,14 +22,14 @@
 namespace devbuf {
 
 // The inline path, for calls that take less time than releasing the GIL would. Only the Python
-// front tries it. These never wait or call the driver. They return false, having done nothing, if
-// the call needs another path.
+// front tries it. These functions never wait or call the driver, and return false, having done
+// nothing, if the call needs another path.
 bool try_fill_inline(const view& dst, const pattern& value, const stream_choice& choice) noexcept;
 bool try_copy_inline(const view& dst, const view& src, const stream_choice& choice) noexcept;
 
-// The rest need the GIL released. If the choice names no stream, the work is over on return.
+// The functions from here on need the GIL released. Without a stream, the work is over on return.
 
-// These two take the direct or the asked path if they can, and otherwise the planned one.
+// Fills and copies take the direct or the asked path if they can, and otherwise the planned one.
 void perform_fill(operand& dst, const pattern& value, const stream_choice& choice,
                   cancel_token& stop);
 void perform_copy(operand& dst, operand& src, const stream_choice& choice, cancel_token& stop);
@@ -39,8 +39,8 @@ void perform_cast(const operand& dst, const operand& src, conversion cast,
                   const stream_choice& choice, cancel_token& stop);
 void perform(request& work, const stream_choice& choice, cancel_token& stop);
 
-// The stream of a cursor that was given none. It is a cpu stream until a transfer involves GPU
-// memory, and from then on a stream of that GPU. It is used without the GIL, under `mutex_`.
+// The stream of a Reader or a Writer that was given none: a cpu stream until a transfer involves
+// GPU memory, and from then on a stream of that GPU. It is used without the GIL, under `mutex_`.
 class private_stream {
  public:
   intrusive_ptr<stream> on(int ordinal) {

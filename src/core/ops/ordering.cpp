@@ -39,7 +39,7 @@ bool order_export(const view& array, std::optional<stream_handle> producer, stre
   }
   bool waits = false;
   for (const dependency& each : earlier) {
-    // All that comes to a stream that only devbuf knows keeps its order, jobs included.
+    // A private stream keeps everything in order, so it can wait for a job too.
     if (consumer && !consumer->is_external()) {
       if (each.on.get() != consumer) consumer->wait(*each.point, stop);
       waits = true;

@@ -84,7 +84,7 @@ void prepared_batch::turn_fills_into_copies(cancel_token& stop) {
     intrusive_ptr<memory_owner> owner;
   };
   std::map<std::tuple<memory_kind, int, std::string_view>, block> blocks;
-  // The longest come first, so that each block is made long enough for the rest.
+  // The longest fills come first, so that each block is made long enough for the rest.
   std::ranges::stable_sort(short_fills_, std::greater(),
                            [](const auto& it) { return it.dst.span.size(); });
   request& copies = requests_[0];
@@ -97,7 +97,7 @@ void prepared_batch::turn_fills_into_copies(cancel_token& stop) {
       found.bytes.data = start;
       pattern value;
       read_pattern(each.value.data(), each.value.size(), value);
-      // On a stream of its own, so that it waits for nobody's work.
+      // The fill runs on a side stream, so that it waits for nobody's work.
       request fill("Batch", request::form::fill);
       fill.add(role::destination, found.bytes, found.owner.get());
       fill.value = value;
@@ -119,7 +119,7 @@ void prepared_batch::turn_fills_into_copies(cancel_token& stop) {
 void prepared_batch::prepare(cancel_token& stop) {
   turn_fills_into_copies(stop);
   for (request& each : requests_) {
-    each.producers.clear();  // they are asked at each run
+    each.producers.clear();  // each run asks for the producers anew
     each.for_each_region([&](const region& part) {
       if (check_unmoved(part.owner.get())) resizable_.push_back(part.owner.get());
       if (part.span.size() != 0) bytes_.push_back(part.span);

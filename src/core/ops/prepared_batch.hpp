@@ -19,22 +19,22 @@ struct batch_producer {
   friend bool operator==(const batch_producer&, const batch_producer&) = default;
 };
 
-// Python's Batch and C's devbuf_batch are each one of these. If one GPU can reach all its memory, a
-// run on that GPU replays a prepared plan. Any other run plans copies of its requests anew, since
-// what is pinned or cached, and so the route, can change between runs.
+// Python's Batch and C's devbuf_batch are each a prepared_batch. If one GPU can reach all its
+// memory, a run on that GPU replays a prepared plan. Any other run plans copies of its requests
+// anew, since what is pinned or cached, and so the route, can change between runs.
 //
-// One thread adds to it and prepares it. From then on it never changes, and any thread may run it.
+// One thread builds and prepares a batch. From then on it never changes, and any thread may run it.
 class prepared_batch final : public ref_counted {
  public:
   static constexpr const char* name = "Batch.run";
 
-  // Takes the checked pairs.
+  // The pairs in `copies` must have been checked.
   explicit prepared_batch(request copies);
 
   // The destination and the value must have been checked. `owner` is as in request::add.
   void add_fill(const view& dst, memory_owner* owner, const pattern& value);
 
-  // The rest need the GIL released.
+  // prepare() and run() need the GIL released.
   void prepare(cancel_token& stop);
   void run(const stream_choice& choice, std::span<const batch_producer> producers,
            cancel_token& stop) const;
@@ -59,7 +59,7 @@ class prepared_batch final : public ref_counted {
 
   std::size_t size_ = 0;
   std::size_t nbytes_ = 0;
-  std::vector<short_fill> short_fills_;  // until it is prepared
+  std::vector<short_fill> short_fills_;  // emptied by prepare()
   std::deque<request> requests_;         // the copies, and then each long or strided fill
 
   intrusive_ptr<prepared_plan> plan_;
@@ -67,7 +67,7 @@ class prepared_batch final : public ref_counted {
   bool one_home_ = true;       // every operand, pinned ones too, belongs to that GPU
   std::vector<extent> bytes_;  // of the operands, in order
   std::vector<const memory_owner*> resizable_;
-  // What only the driver knew to be within the GPU's reach, such as another library's pin.
+  // Ranges that only the driver knew to be within the GPU's reach, such as another library's pin.
   std::vector<std::pair<extent, memory_kind>> borrowed_;
 };
 

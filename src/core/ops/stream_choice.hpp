@@ -22,8 +22,8 @@ struct stream_choice {
   // takes `fallback`, or else the thread's current GPU.
   intrusive_ptr<stream> resolve(int fallback = cpu_ordinal) const;
 
-  // Use this for waits. Calls on a default handle that names no device ran on their operands' GPUs,
-  // so the result is first put behind that handle's work on every other GPU.
+  // Like resolve(), for waits. Calls on a default handle that names no device ran on their
+  // operands' GPUs, so the result is first put behind that handle's work on every other GPU.
   intrusive_ptr<stream> resolve_all(cancel_token& stop, int fallback = cpu_ordinal) const;
 
   // Puts later work on this stream behind the work that is now on `earlier`.
@@ -40,8 +40,8 @@ struct stream_choice {
   stream_handle give_out(cancel_token& stop) const;
 };
 
-// A choice that owns what it points to. Python's Stream and C's devbuf_stream are each one of
-// these. It never changes, so threads may share it.
+// A stream_choice that owns its stream, as Python's Stream and C's devbuf_stream do. It never
+// changes, so threads may share it.
 struct bound_stream {
   stream_choice choice;
   intrusive_ptr<stream> owner;  // what choice.known points to
