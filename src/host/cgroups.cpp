@@ -16,7 +16,7 @@ namespace {
 // The files of one controller in one cgroup.
 struct cgroup {
   std::string prefix;  // such as "/sys/fs/cgroup/a/memory."
-  bool unified;        // it is of version 2
+  bool unified;        // cgroup version 2
 
   std::string text(const char* file) const {
     const auto lines = lines_in(prefix + file);
@@ -66,7 +66,7 @@ std::size_t whole_cpus(const std::string& text) {
                                  : SIZE_MAX;
 }
 
-// They are looked for once, so that allocations outside a container read no file.
+// The cgroups that limit memory are found once, so that allocations without a limit read no file.
 const std::vector<cgroup>& limiting_memory() {
   struct known {
     spin_lock lock;
@@ -125,7 +125,7 @@ memory_totals cgroup_memory() {
   memory_totals least{SIZE_MAX, SIZE_MAX};
   for (const cgroup& each : limiting_memory()) {
     const std::size_t limit = each.memory_limit();
-    if (limit == SIZE_MAX) continue;  // it has been lifted since
+    if (limit == SIZE_MAX) continue;  // the limit has been lifted
     least.total = std::min(least.total, limit);
     least.free = std::min({least.free, unused_bytes(each) + droppable_bytes(each), limit});
   }

@@ -20,7 +20,6 @@
 namespace devbuf::host {
 namespace {
 
-// One aligned allocation from the C heap. It never changes.
 class host_memory final : public memory_owner {
  public:
   explicit host_memory(std::size_t size) : size_(size) {
@@ -54,8 +53,8 @@ class host_memory final : public memory_owner {
   std::optional<metered> counted_;
 };
 
-// It is always done, because work that has reached a cpu queue is over when the call returns. Only
-// jobs are ever pending on a cpu stream.
+// A cpu event is always done, because work that has reached a cpu queue is over when the call
+// returns. Only jobs are ever pending on a cpu stream.
 class cpu_event final : public recycled<cpu_event, event> {
  public:
   explicit cpu_event(free_list<cpu_event>& pool) noexcept : recycled(pool) {}
@@ -69,8 +68,8 @@ class cpu_event final : public recycled<cpu_event, event> {
   }
 
  private:
-  // It goes through per_process() so that in a forked child the list is made anew first. Otherwise
-  // that would happen later, and lose or corrupt this event.
+  // per_process() gives a forked child a new list before this event joins it. Otherwise the list
+  // would be made anew later, and lose or corrupt this event.
   void dispose() noexcept override { per_process<free_list<cpu_event>>().put(this); }
 };
 
@@ -91,7 +90,7 @@ class cpu_executor final : public plan_executor {
 };
 constexpr cpu_executor on_cpu;
 
-// Nothing is ever pending on it, so it has no state.
+// Nothing is ever pending on a cpu queue, so it has no state.
 class cpu_queue final : public device_queue {
  public:
   explicit cpu_queue(device& where) noexcept : device_queue(where, on_cpu) {}
@@ -111,7 +110,7 @@ class cpu_queue final : public device_queue {
   bool synchronize() noexcept override { return true; }
 };
 
-// Any thread may call. Its only state is the default stream.
+// The cpu device's only state is its default stream. Any thread may call.
 class cpu_device final : public device {
  public:
   cpu_device() : device(cpu_ordinal) {}

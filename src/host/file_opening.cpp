@@ -38,7 +38,7 @@ descriptor open_path(const file_options& how, bool& created) {
   const auto attempt = [&](int flags) {
     // Without O_NONBLOCK, opening a pipe would wait for its other end.
     flags |= access_for(how.mode) | O_CLOEXEC | O_NOCTTY | O_NONBLOCK;
-    // It also keeps open from waiting for another process to give up a lease, so that is done here.
+    // O_NONBLOCK also makes open fail while another process has a lease, so wait for that here.
     int number = -1;
     wait_until(*how.stop, [&] {
       number = uninterrupted([&] { return open(how.path.c_str(), flags, 0666); });

@@ -8,10 +8,10 @@
 namespace devbuf::host {
 namespace {
 
-// Touching a page past the end of a file raises SIGBUS, so nobody may be able to shorten it.
+// Touching a page past the end of a memfd raises SIGBUS, so nobody may be able to shorten it.
 constexpr int size_seals = F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL;
 
-// A mapping of a memfd if it is given one, and otherwise of anonymous memory.
+// A mapping of a memfd, or without one of anonymous memory.
 class host_mapping final : public mapping {
  public:
   host_mapping(device& cpu, std::size_t size, int sharing, int descriptor_number)
@@ -40,7 +40,7 @@ class host_mapping final : public mapping {
   descriptor memfd;
 
  private:
-  // The other constructor delegates to it, so that the destructor runs if its body throws.
+  // The public constructor delegates to this one, so that the destructor runs if its body throws.
   explicit host_mapping(device& cpu) noexcept : mapping(cpu) {}
   ~host_mapping() override { unmap(); }
 

@@ -13,7 +13,7 @@ namespace {
 // MADV_POPULATE_WRITE, which the wheel's C library predates. Linux before 5.14 refuses it.
 constexpr int populate_write = 23;
 
-// MADV_COLLAPSE, likewise. Linux before 6.1 refuses it.
+// MADV_COLLAPSE, which the wheel's C library predates. Linux before 6.1 refuses it.
 constexpr int collapse = 25;
 
 address page_of(address byte) noexcept { return byte - byte % static_cast<address>(getpagesize()); }

@@ -18,7 +18,7 @@ namespace {
 constexpr std::string_view no_direct_io =
     "this file system refuses direct I/O; leave out direct=True";
 
-// These are the ways in which file systems say that they do not have a call.
+// Whether the errno is one by which file systems say that they do not have a call.
 bool is_unsupported(int number) noexcept {
   return number == EOPNOTSUPP || number == ENOSYS || number == EINVAL || number == EPERM;
 }
@@ -36,7 +36,7 @@ descriptor reopen(int number, int flags) noexcept {
   return descriptor(uninterrupted([&] { return open(path.data(), flags | O_CLOEXEC); }));
 }
 
-// A page is at least a block on all but the rarest disks, and those then go through the cache.
+// Direct I/O is aligned to pages. The rare disk whose blocks are larger goes through the cache.
 posix_file::posix_file(descriptor opened, bool shared, const struct stat& facts,
                        const file_options& how)
     : open_file(facts.st_dev, facts.st_ino, how.policy, static_cast<std::size_t>(getpagesize())),

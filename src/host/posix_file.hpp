@@ -19,14 +19,14 @@ namespace devbuf::host {
 descriptor reopen(int number, int flags) noexcept;
 
 // A mapping would turn a shrunk file or a failing disk into a signal, so no byte goes through one.
-// Any thread may call; what changes after start-up is atomic.
+// Any thread may call; what changes after opening is atomic.
 class posix_file final : public open_file, private deferred_release {
  public:
   // `shared` says that the descriptor is a copy of the caller's, whose position must not change.
   posix_file(descriptor opened, bool shared, const struct stat& facts, const file_options& how);
   ~posix_file() override;
 
-  // For start-up: whether another Buffer has the inode open, and the two ways to set the size.
+  // Only for opening: whether another Buffer has the inode open, and the two ways to set the size.
   bool was_open() const noexcept { return range_.was_open(); }
   void use_first(std::size_t size) noexcept { size_ = size; }
   void empty_and_reserve(const struct stat& old, std::size_t size);

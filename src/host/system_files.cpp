@@ -5,7 +5,7 @@
 
 namespace devbuf::host {
 
-// Not iostreams, which would double the size of the wheel.
+// This uses stdio, because iostreams would double the size of the wheel.
 std::vector<std::string> lines_in(const std::string& path) {
   const auto close = [](std::FILE* file) { std::fclose(file); };
   const std::unique_ptr<std::FILE, decltype(close)> file(std::fopen(path.c_str(), "re"));

@@ -8,7 +8,7 @@
 
 namespace devbuf::host {
 
-// None if the file cannot be read.
+// The file's lines, or none if it cannot be read.
 std::vector<std::string> lines_in(const std::string& path);
 
 // The value of the first "name: value" line.
