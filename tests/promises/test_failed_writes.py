@@ -6,6 +6,7 @@ import errno
 import functools
 import gc
 import itertools
+import mmap
 import os
 import re
 import resource
@@ -236,5 +237,22 @@ def test_a_failure_does_not_pass_to_new_memory_at_its_address(
         memory.close()
         over(stream)
         stream.device.trim()
+    with raises_for("a"):
+        stream.synchronize()
+
+
+def test_a_failure_does_not_pass_to_whoever_maps_a_dropped_destination(gpu, driver, tmp_path):
+    size = 1024 * KIB
+    file, stream = file_of(tmp_path / "a", bytes(size)), devbuf.Stream(gpu)
+    os.truncate(tmp_path / "a", 0)
+    over(stream)
+    with driver.stalled():
+        Buffer(1, gpu).fill(0, stream=stream)
+        Buffer(size, gpu, kind="pinned").copy_from(file, stream=stream)
+    over(stream)
+    gpu.trim()
+    for pages in [mmap.mmap(-1, size // 16) for _ in range(512)]:
+        devbuf.fill(pages, 1)
+        assert pages[-1] == 1
     with raises_for("a"):
         stream.synchronize()

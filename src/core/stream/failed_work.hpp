@@ -62,7 +62,7 @@ class failed_work : public list_node<failed_work>, immovable {
   static void note_rewrite(const request& work) noexcept;
 
   // Drops the failures at these addresses. Call it as memory or a file is released, and as memory
-  // is allocated too, since a job can release its destination just before its failure is listed.
+  // is allocated too, since a job can release pageable memory just before its failure is listed.
   static void forget(extent bytes) noexcept {
     if (any()) [[unlikely]]
       forget_listed(bytes);

@@ -123,7 +123,7 @@ template <class Source>
 }
 
 // Pageable regions and files need no hold, since the call has finished with them.
-void tracked_queue::hold_operands(request& work, bool may_take_lists) {
+void tracked_queue::hold_operands(request& work, bool may_take_lists, bool shares) {
   const std::size_t count = work.dsts.size() + work.srcs.size();
   // If there is no memory for the batch_hold, the regions are held one by one.
   auto batch = intrusive_ptr<batch_hold>::adopt(
@@ -139,10 +139,11 @@ void tracked_queue::hold_operands(request& work, bool may_take_lists) {
     // One position now stands for many regions, so counting positions would collect too rarely.
     next_collection_.store(0, std::memory_order_relaxed);
   }
+  const auto take = [shares](auto& owner) { return shares ? owner : std::move(owner); };
   add_holds((batch ? 1 : count) + work.temporaries.size(), [&](auto add) {
     if (batch) add(std::move(batch), extent{});
     work.for_each_region([&](region& part) {
-      if (gpu_can_reach(part.at.kind)) add(std::move(part.owner), part.span);
+      if (gpu_can_reach(part.at.kind)) add(take(part.owner), part.span);
     });
   });
 }
@@ -194,7 +195,8 @@ void tracked_queue::run(request& work, cancel_token& stop, manner way) {
       queued = work.touches_file() ? run_with_files(work, pieces, how, way)
                                    : backend_->executor.execute(*this, pieces, how);
     } catch (...) {
-      hold_operands(work, way != manner::for_job);
+      // A job keeps its references too, since its memory must outlive the listing of its failure.
+      hold_operands(work, way != manner::for_job, way == manner::for_job);
       throw;
     }
     if (queued) hold_operands(work, way != manner::for_job);

@@ -123,7 +123,7 @@ class tracked_queue : public ref_counted, public list_node<tracked_queue> {
   friend class busy_streams;
 
   bool run_with_files(const request& work, plan& pieces, const execution& how, manner way);
-  void hold_operands(request& work, bool may_take_lists);
+  void hold_operands(request& work, bool may_take_lists, bool shares = false);
   template <class Source>
   void add_holds(std::size_t count, Source source) {
     add_holds(count, source, holds_.end(), {});
