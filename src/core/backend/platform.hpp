@@ -65,4 +65,11 @@ inline device& device_at(int ordinal) {
   return ordinal == cpu_ordinal ? back_ends.cpu() : back_ends.gpus().at(ordinal);
 }
 
+// Allocates device memory on a GPU, and pageable memory on the cpu.
+inline region allocate_temporary(std::size_t size, int ordinal, cancel_token& stop) {
+  const memory_kind kind = ordinal == cpu_ordinal ? memory_kind::pageable : memory_kind::device;
+  auto [start, owner] = device_at(ordinal).allocate(kind, size, stop);
+  return {{start, start + size}, std::move(owner), 0, {static_cast<std::int16_t>(ordinal), kind}};
+}
+
 }  // namespace devbuf

@@ -119,9 +119,7 @@ region temporary_for(std::span<const copied_source> sources, int ordinal, cancel
   for (const copied_source& each : sources) {
     size = std::min(size + each.bytes.size(), tuning.crc_copy_max);
   }
-  const memory_kind kind = ordinal == cpu_ordinal ? memory_kind::pageable : memory_kind::device;
-  auto [start, owner] = device_at(ordinal).allocate(kind, size, stop);
-  return {{start, start + size}, std::move(owner), 0, {static_cast<std::int16_t>(ordinal), kind}};
+  return allocate_temporary(size, ordinal, stop);
 }
 
 }  // namespace

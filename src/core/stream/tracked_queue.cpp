@@ -8,15 +8,12 @@
 namespace devbuf {
 namespace {
 
-// Gives the planner device memory, or for the cpu pageable memory.
 class allocated_temporaries final : public temporary_source {
  public:
   explicit allocated_temporaries(cancel_token& stop) noexcept : stop_(stop) {}
 
   region take(std::size_t size, int ordinal) override {
-    const memory_kind kind = ordinal == cpu_ordinal ? memory_kind::pageable : memory_kind::device;
-    auto [start, owner] = device_at(ordinal).allocate(kind, size, stop_);
-    return {{start, start + size}, std::move(owner), 0, {static_cast<std::int16_t>(ordinal), kind}};
+    return allocate_temporary(size, ordinal, stop_);
   }
 
  private:
