@@ -33,7 +33,7 @@ const char* kind_name(memory_kind kind) noexcept;
 // A GPU is known by its CUDA ordinal, and the cpu by cpu_ordinal.
 inline constexpr int cpu_ordinal = -1;
 
-// "cpu" or "cuda:1".
+// Gives a label such as "cpu" or "cuda:1".
 std::string device_label(int ordinal);
 
 }  // namespace devbuf

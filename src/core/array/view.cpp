@@ -11,7 +11,7 @@ namespace {
        " bytes overflows the address space");
 }
 
-// NumPy's rule: an axis of length 1 may have any stride.
+// By NumPy's rule, an axis of length 1 may have any stride.
 bool is_dense(const view& array, bool c_order) noexcept {
   const std::size_t ndim = array.shape.size();
   auto expected = static_cast<std::ptrdiff_t>(array.type.itemsize);

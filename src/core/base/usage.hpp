@@ -42,7 +42,7 @@ class usage_meter : immovable {
   std::atomic<std::size_t> peak_{0};
 };
 
-// Counts some bytes as in use for as long as it lives.
+// Counts some bytes as in use for as long as this object lives.
 class metered : immovable {
  public:
   metered(usage_meter& meter, std::size_t bytes) noexcept : meter_(meter), bytes_(bytes) {

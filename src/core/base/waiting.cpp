@@ -14,7 +14,7 @@ void backoff::pause() {
   constexpr auto spin = 20us;
   constexpr auto stay_awake = 1ms;
   constexpr std::chrono::nanoseconds longest_sleep = 1ms;
-  constexpr int overshoot = 256;  // a sleep adds at most this fraction to the wait
+  constexpr int overshoot = 256;  // a sleep adds at most 1/overshoot to the wait
 
   stop_.poll();
   const auto now = std::chrono::steady_clock::now();

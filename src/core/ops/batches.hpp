@@ -121,7 +121,6 @@ void add_batch(request& work, Reader& reader, const List& dsts, const List& srcs
   });
 }
 
-// Builds the request of copy_blocks.
 template <class Reader, class List>
 void add_layers(request& work, Reader& reader, const List& dsts, const List& srcs,
                 const block_checker& indices) {

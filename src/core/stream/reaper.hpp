@@ -13,7 +13,6 @@ struct queued_file_writes {
   std::atomic<bool> closed{false};    // the process is ending, and waits for no further ones
   std::atomic<bool> finished{false};  // the process has also printed the failures so far
 
-  // Counts one more job, unless `closed` is set.
   bool try_add() noexcept {
     ++count;
     if (!closed) return true;

@@ -84,7 +84,6 @@ class tracked_queue : public ref_counted, public list_node<tracked_queue> {
   // Whether there is nothing to wait for, release or report. It takes no lock and calls no driver.
   virtual bool idle() const noexcept { return holds_.empty(); }
 
-  // Retires the holds whose work is over.
   void collect() noexcept;
 
  protected:
@@ -100,7 +99,6 @@ class tracked_queue : public ref_counted, public list_node<tracked_queue> {
 
   void run_prepared(prepared_plan& work, cancel_token& stop, bool captured);
 
-  // Records a fence behind every hold so far.
   void record_fence();
   void make_external();
 
