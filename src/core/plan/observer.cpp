@@ -12,7 +12,7 @@ namespace {
 
 constinit bool printing = false;
 constinit observation::range_hooks range{};
-constinit spin_lock recording_lock;
+constinit spin_lock recorders_lock;
 constinit intrusive_list<recorder> recorders;
 
 constexpr std::uint8_t bit(auto member) noexcept {
@@ -159,7 +159,7 @@ void observation::print() const {
 
 // The room is reserved now, so that adding a record cannot fail. Its pages come as they are used.
 void recorder::start() {
-  const std::scoped_lock guard(recording_lock);
+  const std::scoped_lock guard(recorders_lock);
   if (started_) fail(failure::runtime, "the profile is running already");
   records_.reserve(most_records);
   started_ = true;
@@ -168,19 +168,19 @@ void recorder::start() {
 }
 
 void recorder::stop() noexcept {
-  const std::scoped_lock guard(recording_lock);
+  const std::scoped_lock guard(recorders_lock);
   if (!std::exchange(started_, false)) return;
   recorders.remove_if([&](const recorder& each) { return &each == this; });
   --observation::watchers_;
 }
 
 std::vector<call_record> recorder::records() const {
-  const std::scoped_lock guard(recording_lock);
+  const std::scoped_lock guard(recorders_lock);
   return records_;
 }
 
 void recorder::add_to_all(const call_record& record) noexcept {
-  const std::scoped_lock guard(recording_lock);
+  const std::scoped_lock guard(recorders_lock);
   for (recorder& each : recorders) {
     if (each.records_.size() < most_records) {
       each.records_.push_back(record);
