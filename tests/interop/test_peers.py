@@ -48,3 +48,24 @@ def test_mapped_memory_is_open_to_peers(driver, option):
         print(access.value)
     """
     assert output_of(code) == OPEN
+
+
+@pytest.mark.parametrize(
+    "memory",
+    [
+        "c.table.describe(c.API, devbuf.Buffer(8, 0), None, 0)",
+        "c.result_of('allocate', 8, 0, c.KIND_NUMBERS['device'])",
+    ],
+)
+def test_inspect_makes_no_driver_call_for_peers(driver, memory):
+    """inspect() never blocks, so an extension may call it under a lock or in a CUDA callback."""
+    code = f"""
+        import devbuf
+        from support import c_api as c, driver
+        memory = {memory}
+        controls = driver.Controls()
+        with controls.counting("cu") as calls:
+            c.inspect(memory)
+        print(calls["cu"], controls.calls("cuMemPoolSetAccess"))
+    """
+    assert output_of(code) == "0 1"

@@ -53,6 +53,7 @@ devbuf_status allocate(std::ptrdiff_t nbytes, std::int32_t where, std::int32_t k
     }
     auto made = std::make_unique<devbuf_memory>();
     made->allocate(home, static_cast<memory_kind>(kind), size, never_cancel);
+    open_to_peers(made->array);  // now, since inspect() must never block
     *result = made.release();
   });
 }
@@ -120,7 +121,7 @@ devbuf_status inspect(const devbuf_memory* memory, devbuf_info* result,
                       .shape = array.shape.data(),
                       .strides = array.strides.data()};
     dtype_name(array.type).copy(found.dtype, sizeof found.dtype - 1);
-    if (memory->owner) prepare_export(array, *memory->owner);
+    if (memory->owner) memory->owner->note_export();
     *result = found;
   });
 }

@@ -74,6 +74,7 @@ devbuf_memory* describe(const devbuf_api* api, PyObject* object, const devbuf_st
       });
     }
     if (on_gpu(array.kind)) check_stream_reaches(choice, array.ordinal);
+    if (ours) open_to_peers(array);  // now, since inspect() must never block
     if (on && made->resizable && !made->unheld && on_gpu(array.kind))
       protect(module, *made, choice);
     return made.release();

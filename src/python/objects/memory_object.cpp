@@ -103,8 +103,7 @@ memory_object::exported memory_object::begin_export(const export_order& order) {
   return result;
 }
 
-void prepare_export(const view& array, memory_owner& owner) {
-  owner.note_export();
+void open_to_peers(const view& array) {
   gpu_platform* const gpus =
       array.kind == memory_kind::device ? back_ends.gpus_if_started() : nullptr;
   if (!gpus || !gpus->at(array.ordinal).closed_to_peers) [[likely]]
@@ -117,7 +116,9 @@ void prepare_export(const view& array, memory_owner& owner) {
 address memory_object::give_pointer() {
   check_has_address(failure::buffer);
   suspendable::check_resident(array.span());
-  if (checked_owner()) prepare_export(array, *owner);
+  if (!checked_owner()) return array.data;
+  owner->note_export();
+  open_to_peers(array);
   return array.data;
 }
 

@@ -116,7 +116,8 @@ void release_buffer(PyObject* self, Py_buffer* exported) noexcept;
 // __array__, so that NumPy does not quietly wrap device memory as an array of one object.
 PyMethodDef numpy_method() noexcept;
 
-// Call this, with or without the GIL, before another library learns the address of the memory.
-void prepare_export(const view& array, memory_owner& owner);
+// Lets other GPUs reach device memory. Call it before another library can learn the address. The
+// first call for a GPU calls the driver, and releases the GIL if this thread has it.
+void open_to_peers(const view& array);
 
 }  // namespace devbuf::python

@@ -134,7 +134,8 @@ intrusive_ptr<memory_owner> copy_for(memory_object& self, dl_device where, view&
   copy.data = memory.start;
   copy.measure();
   read_into(self, {&copy, memory.owner});
-  if (memory.owner) prepare_export(copy, *memory.owner);
+  if (memory.owner) memory.owner->note_export();
+  open_to_peers(copy);
   return std::move(memory.owner);
 }
 
