@@ -69,3 +69,25 @@ def test_inspect_makes_no_driver_call_for_peers(driver, memory):
         print(calls["cu"], controls.calls("cuMemPoolSetAccess"))
     """
     assert output_of(code) == "0 1"
+
+
+def test_a_close_while_the_pool_is_opened_leaves_no_dangling_export(driver):
+    code = """
+        import ctypes, functools, operator, threading
+        import devbuf
+        buffer, start = devbuf.Buffer(8, 0), threading.Lock()
+        start.acquire()
+        closer = threading.Thread(target=lambda: start.acquire() and buffer.close())
+        closer.start()
+        # No bytecode runs between these, so the closer gets the GIL when the export releases it.
+        sleep_with_gil = functools.partial(ctypes.PyDLL(None).usleep, 100_000)
+        steps = [start.release, sleep_with_gil, buffer.__dlpack__]
+        try:
+            *_, capsule = map(operator.methodcaller("__call__"), steps)
+        except ValueError as problem:
+            print("closed" in str(problem))
+        else:
+            closer.join()
+            print(devbuf.Device(0).stats()["device"]["in_use"] > 0)
+    """
+    assert output_of(code) == "True"

@@ -119,6 +119,7 @@ address memory_object::give_pointer() {
   if (!checked_owner()) return array.data;
   owner->note_export();
   open_to_peers(array);
+  check_open();  // another thread may have closed the Buffer while the GIL was released
   return array.data;
 }
 
