@@ -24,6 +24,14 @@ ref asarray(state& module, PyObject* object) {
                                              : make_array(module, object, true);
 }
 
+ref as_typed(state& module, PyObject* object) {
+  const guarded array(as_if<array_object>(module, object));
+  if (!array || !array->array.untyped) return ref::borrow(object);
+  auto made = derive_array(*array);
+  made->array.untyped = false;
+  return made;
+}
+
 ref underlying_object(array_object& self) {
   PyObject* const source = self.source.get();
   return PyMemoryView_Check(source) ? attribute(source, (*self.module)[word::obj]) : self.source;
@@ -195,7 +203,10 @@ void add_array_type(PyObject* module) {
        slot(Py_bf_getbuffer, get_buffer), slot(Py_bf_releasebuffer, release_buffer),
        slot(Py_tp_methods, methods), slot(Py_tp_getset, array_properties())});
   static PyMethodDef functions[] = {
-      def<"asarray($module, /, obj)", asarray, "Array(obj), or obj itself if it is one.">(), {}};
+      def<"asarray($module, /, obj)", asarray, "Array(obj), or obj itself if it is one.">(),
+      def<"_as_typed($module, /, obj)", as_typed,
+          "For an Array of raw bytes, a view that cast=True accepts; otherwise obj.">(),
+      {}};
   check(PyModule_AddFunctions(module, functions));
 }
 
