@@ -164,8 +164,8 @@ bool gpu::other_context_is_current() {
   return number == ordinal;
 }
 
-// That context may be destroyed at any time, so none of its events may outlive this call. A side
-// stream waits for one, and gives us an event of our own.
+// The thread's current context may be destroyed at any time, so none of its events may outlive this
+// call. A side stream waits for such an event, and gives us one of the primary context.
 intrusive_ptr<event> gpu::record_in_other_context(stream_handle handle) {
   const intrusive_ptr<side_stream> borrowed = side_stream::borrow(*this);
   device_queue& relay = borrowed->queue().backend();

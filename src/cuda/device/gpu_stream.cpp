@@ -31,8 +31,7 @@ stream_id id_of(CUstream raw) {
   return id;
 }
 
-// The external streams that have a stream object now. It does not own them. Any thread may use it,
-// under `lock`.
+// The external streams that have a stream object now, which it does not own. `lock` guards the map.
 struct stream_directory {
   spin_lock lock;
   std::unordered_map<stream_id, stream*> streams;
@@ -187,7 +186,7 @@ intrusive_ptr<event> gpu_queue::queue_fenced_call(const direct_call& call) {
   intrusive_ptr<gpu_event> point = gpu_.events.take_spare();
   const context_scope scope(gpu_.ctx, [&] { return knows_context(); });
   call_driver(call);
-  // The call is queued, so it must get its holds. The caller tries again, and deals with a failure.
+  // The work is queued and must get its holds, so do not throw: the caller records an event itself.
   if (point && driver.record_event.attempt(point->raw(), raw_) != CUDA_SUCCESS) return {};
   return point;
 }

@@ -64,7 +64,7 @@ class platform final : public gpu_platform {
   const unsigned generation_ = this_generation();
   std::deque<gpu> gpus_;
   pin_registry pins_;
-  bool reads_pageable_ = false;  // some GPU does
+  bool reads_pageable_ = false;  // some GPU reads pageable memory in place
 };
 
 // Never destroyed: at exit the driver may be gone first.

@@ -10,8 +10,8 @@
 
 namespace devbuf::cuda {
 
-// The field, the function, and the CUDA version at which it is looked up. That version selects the
-// function's signature, so it is fixed here and never follows the installed driver's.
+// Each line has a field, a function, and the CUDA version to look it up at. That version selects
+// the signature, so it is fixed here and never follows the installed driver's.
 #define DEVBUF_DRIVER(X)                                             \
   X(device_count, cuDeviceGetCount, 2000)                            \
   X(device_get, cuDeviceGet, 2000)                                   \
@@ -113,10 +113,10 @@ struct driver_function {
 struct copy_attributes {
   int source_order = 1;  // the source is read in stream order
   int location_hints[4] = {};
-  unsigned flags = 1;  // it should overlap with work on the SMs
+  unsigned flags = 1;  // CU_MEMCPY_FLAG_PREFER_OVERLAP_WITH_COMPUTE
 };
 
-// load_driver() fills it in once. After that any thread may call, without the GIL.
+// load_driver() fills in the table once. After that any thread may call, without the GIL.
 struct driver_table {
   int version = 0;
 // NOLINTBEGIN(bugprone-macro-parentheses): `field` is the name being declared.
@@ -130,7 +130,7 @@ struct driver_table {
   // and the green one beside it. The 12.0 headers have no type for it.
   driver_function<CUresult (*)(CUstream, CUcontext*, void**)> stream_contexts{nullptr,
                                                                               "cuStreamGetCtx"};
-  // From CUDA 12.8, and null before. It refuses the legacy stream.
+  // From CUDA 12.8, and null before. cuMemcpyBatchAsync refuses the legacy stream.
   driver_function<CUresult (*)(CUdeviceptr*, CUdeviceptr*, std::size_t*, std::size_t,
                                copy_attributes*, std::size_t*, std::size_t, std::size_t*, CUstream)>
       copy_batch{nullptr, "cuMemcpyBatchAsync"};

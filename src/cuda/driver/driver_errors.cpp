@@ -13,7 +13,7 @@ struct known_error {
   bool fatal;
 };
 
-// By number, since newer drivers return codes that older headers lack.
+// Errors are listed by number, since newer drivers return codes that older headers lack.
 #define DEVBUF_ERROR(code, name, meaning) \
   known_error { code, "CUDA_ERROR_" #name, meaning, false }
 #define DEVBUF_FATAL(code, name, meaning) \

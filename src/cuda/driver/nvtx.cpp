@@ -7,7 +7,7 @@
 namespace devbuf::cuda {
 namespace {
 
-// Making it loads the profiler's library.
+// Making the domain loads the profiler's library.
 nvtxDomainHandle_t domain() noexcept {
   static auto* const handle = nvtxDomainCreateA("devbuf");
   return handle;

@@ -1,5 +1,4 @@
-// What the host passes to each kernel. NVRTC has no standard headers, so this includes none of
-// them.
+// What the host passes to each kernel. NVRTC has no standard headers, so this includes none.
 #pragma once
 
 #include "core/array/item_conversion.hpp"
@@ -17,7 +16,7 @@ namespace devbuf::kernels {
   X(fill_strided, strided_fill<few_axes>, run_strided_fill)       \
   X(fill_deep_strided, strided_fill<most_axes>, run_strided_fill)
 
-// The same for those whose threads cooperate. Their function is that of a whole block.
+// The kernels whose threads cooperate. The function of each is that of a whole block.
 #define DEVBUF_BLOCK_KERNELS(X)             \
   X(copy_tiled, tiled_copy, run_tiled_copy) \
   X(crc_tiles, table_crc, run_table_crc)
@@ -43,7 +42,7 @@ struct tile {
 
 // Any number of tiles, listed in a table.
 struct table_copy {
-  u64 tiles;  // their address, in pinned memory
+  u64 tiles;  // the table's address, in pinned memory
   u32 count;
   u32 team_shift;  // log2 of the team's size
 };
@@ -55,7 +54,7 @@ struct inline_copy {
   tile tiles[most_inline_tiles];
 };
 
-// These two mirror the structs of core/array/strided_layout.hpp.
+// `axis` and `strided_layout` mirror the structs of core/array/strided_layout.hpp.
 struct axis {
   u64 count;
   i64 stride;

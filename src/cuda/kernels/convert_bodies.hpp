@@ -14,7 +14,7 @@ struct item_row {
   i64 src_step;
 };
 
-// These two take any alignment.
+// load_item() and store_item() take any alignment.
 DEVBUF_BODY u64 load_item(u64 at, u32 size) {
   if ((at & (size - 1)) == 0) return load_part(at, size < 8 ? size : 8).low;
   u64 bits = 0;
@@ -123,7 +123,7 @@ DEVBUF_BODY u32 convert_any_groups(const item_row& row, conversion cast, rank me
   }
 }
 
-// What the groups leave goes one element at a time, with two loads in flight.
+// The elements that convert_groups() leaves go one element at a time, with two loads in flight.
 DEVBUF_BODY void convert_row(const item_row& row, conversion cast, rank member) {
   const auto load_at = [&](u32 i) {
     return i < row.count

@@ -17,7 +17,7 @@ using crc_table = crc::product_table<5>;
 
 constexpr u32 crc_row = crc_threads * word_size;
 
-// The compiler works these out, and they are loaded with the module.
+// The CRC's tables are worked out at compile time, and loaded with the module.
 struct crc_constants {
   constexpr crc_constants() {
     const u32 per_word = crc::x_to(u64{8} * word_size);
@@ -30,7 +30,7 @@ struct crc_constants {
 
   crc_table next_row{crc::x_to(u64{8} * crc_row)};
   crc_table next_column{crc::x_to_32};
-  u32 weights[crc_threads] = {};  // of a word that has that many after it
+  u32 weights[crc_threads] = {};  // weights[n] is for a word with n words after it
 };
 DEVBUF_GLOBAL constexpr crc_constants crc_factors;
 
@@ -62,7 +62,7 @@ DEVBUF_BODY crc_columns first_word(u64 start, u64 end) {
   return {{item_at<4>(bytes, 0), item_at<4>(bytes, 1), item_at<4>(bytes, 2), item_at<4>(bytes, 3)}};
 }
 
-// One thread's share of the remainder of the bytes from `start` to `end`, which is aligned. The
+// One thread's part of the remainder of the bytes from `start` to `end`, which is aligned. The
 // thread's last word has `after` words after it.
 DEVBUF_BODY u32 column_remainder(u64 start, u64 end, u32 after) {
   const auto size = static_cast<u32>(end - start);

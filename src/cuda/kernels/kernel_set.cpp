@@ -35,7 +35,7 @@ bool kernel_set::load_machine_code() {
   return true;
 }
 
-// It waits for the compiler unless `stop` is null.
+// Starts compiling the PTX, and loads the result if it is ready. With a `stop`, waits until it is.
 [[gnu::noinline]] bool kernel_set::load_ptx(cancel_token* stop) {
   if (off()) return false;
   const cuda::relaxed_capture_scope scope(context_);

@@ -27,16 +27,15 @@ class kernel_set {
   // PTX takes a second to compile, so that is left until a call asks for a kernel.
   explicit kernel_set(const cuda::context& owner_context);
 
-  // These two start nothing. Neither is true while the PTX has yet to be loaded.
+  // Neither of these starts the compiler, and neither is true while the PTX has yet to be loaded.
   bool loaded() const noexcept { return state_.load(std::memory_order_acquire) == state::loaded; }
   bool off() const noexcept { return state_.load(std::memory_order_acquire) == state::off; }
 
-  // Whether the kernels can be launched. Both start compiling the PTX, but only load() waits for
-  // it.
+  // Whether the kernels can be launched. Both start compiling the PTX, but only load() waits.
   bool try_load() { return loaded() || load_ptx(nullptr); }
   bool load(cancel_token& stop) { return loaded() || load_ptx(&stop); }
 
-  // Which kind was loaded, or why none was. It waits for the compiler.
+  // Says whether machine code or PTX was loaded, or why neither was. This waits for the compiler.
   const std::string& status();
 
   // The argument's type picks the kernel. The context must be current.

@@ -14,7 +14,7 @@
 
 namespace devbuf::kernels {
 
-// Which of how many: a thread in its team, block or grid, or a team or a block in the grid.
+// An index and a count: of a thread in its team, block or grid, or a team or a block in the grid.
 struct rank {
   u32 index;
   u32 count;
@@ -114,7 +114,7 @@ struct offsets {
   u64 src;
 };
 
-// For step number `step` through the axes from `first` up to `end`, the first being the innermost.
+// The offsets at `step` through the axes from `first`, which is the innermost, up to `end`.
 DEVBUF_BODY offsets offsets_at(const paired_axis* axes, u32 first, u32 end, u64 step) {
   offsets sum{0, 0};
   DEVBUF_KEEP_ROLLED

@@ -9,9 +9,9 @@
 
 namespace devbuf::kernels {
 
-// It takes over a second unless the driver has cached the result. cuModuleLoadData would hold up
-// every other thread's driver calls meanwhile, and the driver's linker does not, so this uses the
-// linker on a thread of its own. It must live as long as the process. Any thread may call.
+// Compiling takes over a second unless the driver has cached the result. cuModuleLoadData would
+// hold up every other thread's driver calls meanwhile, and the driver's linker does not, so we use
+// the linker on a thread of its own. The object must never be destroyed. Any thread may call.
 class ptx_compilation : immovable {
  public:
   explicit ptx_compilation(const cuda::context& owner_context) noexcept : context_(owner_context) {}
@@ -20,7 +20,7 @@ class ptx_compilation : immovable {
   void start() noexcept;
   bool done() const noexcept { return done_; }
 
-  // Once it is done, this gives the machine code or throws the driver's error.
+  // Once done() is true, gives the machine code or throws the driver's error.
   const void* cubin() const;
 
   // Call this at interpreter exit: a thread inside the compiler would crash as the driver unloads.

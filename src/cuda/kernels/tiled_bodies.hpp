@@ -13,7 +13,7 @@ DEVBUF_BODY u32 quotient(u32 number, divisor by) {
 struct tile_place {
   u64 x;
   u64 y;
-  u64 dst;  // these two still lack the offset of each row
+  u64 dst;  // `dst` and `src` still lack the offset of each row
   u64 src;
   u32 src_rows;
   u32 src_row_size;
@@ -117,7 +117,7 @@ DEVBUF_BODY row_position position_of(const tiled_copy& args, u32 element) {
   return {q, element - q * args.period.value};
 }
 
-// Where that element is in the tile, before the skew. Negative steps wrap, and so still add up.
+// An element's offset in the tile, before skewed(). Negative steps wrap, and so still add up.
 DEVBUF_BODY u32 offset_in_tile(const tiled_copy& args, const tile_place& place, u32 row,
                                row_position at) {
   return place.shared + row * args.src_x + at.q * static_cast<u32>(args.shared_long) +

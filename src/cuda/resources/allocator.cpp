@@ -34,7 +34,6 @@ class allocator::block final : public exportable, private deferred_release {
     return ordinal == source_.context_.ordinal;
   }
 
-  // What the user gets.
   address aligned_start() const noexcept {
     return slack == 0 ? memory.start : round_up(memory.start, slack);
   }

@@ -197,8 +197,8 @@ allocation arena_client::try_lease(std::size_t size) {
 }
 
 allocation arena_client::lease(std::size_t size, cancel_token& stop) {
-  // Only a stream that is making progress may use the reserved quarter. It may never be idle, so
-  // record an event and take its completion as progress.
+  // Only a stream that is making progress may use the arena's last quarter. It may never be idle,
+  // so record an event and take its completion as progress.
   intrusive_ptr<event> reached;
   for (backoff waiting(stop);; waiting.pause()) {
     if (allocation found = try_lease(size); found.owner) return found;

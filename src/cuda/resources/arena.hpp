@@ -77,7 +77,7 @@ class arena_client {
 
   // Gives an empty result instead of waiting for room.
   allocation try_lease(std::size_t size);
-  // The same, without finding out whether the stream is ready.
+  // Like try_lease(), but without asking whether the stream is ready.
   allocation try_lease_within_quota(std::size_t size);
   allocation lease(std::size_t size, cancel_token& stop);
 

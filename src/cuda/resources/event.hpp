@@ -1,4 +1,4 @@
-// The driver's events. They are pooled, and never destroyed.
+// The driver's events. They are reused through a free list, and never destroyed.
 #pragma once
 
 #include "core/backend/device.hpp"
@@ -8,8 +8,7 @@
 
 namespace devbuf::cuda {
 
-// A CUevent. It is recorded once for each time that it leaves the pool, and then any thread may ask
-// about it.
+// A CUevent. It is recorded once each time it leaves the free list. Then any thread may query it.
 class gpu_event final : public recycled<gpu_event, event> {
  public:
   // The context must be current.

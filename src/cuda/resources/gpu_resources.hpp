@@ -14,8 +14,8 @@
 
 namespace devbuf::cuda {
 
-// It is made when the GPU is first used, and lives as long as the process. Any thread may use it:
-// each member is constant or has its own lock.
+// A GPU's resources are made on its first use, and never destroyed. Any thread may use them: each
+// member is constant or has its own lock.
 struct gpu_resources {
   explicit gpu_resources(device& where) : home(where) {}
 
@@ -44,7 +44,6 @@ struct gpu_resources {
   kept_stream_list kept_streams;
 };
 
-// A device that is a GPU.
 class cuda_device : public device {
  public:
   // The first call creates the context and loads the kernels' machine code.

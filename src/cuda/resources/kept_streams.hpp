@@ -1,4 +1,4 @@
-// CUDA streams that must never be destroyed, because the allocator of resizable memory knows them.
+// CUDA streams that must never be destroyed, because PyTorch's record_stream() was given them.
 #pragma once
 
 #include <algorithm>
@@ -18,7 +18,7 @@ class kept_stream_list {
     streams_.push_back({raw, priority});
   }
 
-  // Null if there is none. One that still has work would hold up its next user.
+  // Null if none is idle. A stream that still has work would hold up its next user.
   CUstream take_idle(int priority) {
     const std::scoped_lock guard(mutex_);
     const auto found = std::ranges::find_if(streams_, [&](const entry& it) {

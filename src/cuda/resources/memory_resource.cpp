@@ -13,7 +13,7 @@ allocation unless_full(CUresult result, address start) {
   return {start, {}};
 }
 
-// Has the pages that this thread gets meanwhile come from that NUMA node.
+// While this lives, the thread's new pages come from that NUMA node if it has room.
 class preferring_node : immovable {
  public:
   explicit preferring_node(int node) noexcept : changed_(numa::start_preferring(node)) {}
@@ -90,8 +90,8 @@ allocation pinned_resource::allocate(std::size_t size) {
 // The pages are shared with forked children, as those of cuMemHostAlloc are. Private ones would be
 // copied at each fork, or on an old kernel would leave the GPU writing to the child's copy.
 //
-// Where this cannot be done the driver allocates, and reports any failure. So it does when memory
-// is short, since touching pages that the system lacks would get the process killed.
+// An empty result leaves cuMemHostAlloc to allocate, and to report any failure. That includes when
+// memory is short, since touching pages that the system lacks would get the process killed.
 allocation pinned_resource::try_registering(std::size_t size) const {
   // A mapping is made of whole huge pages, which would waste too much on other small sizes.
   const bool suits = size >= tuning.registered_min || size % huge_page == 0;

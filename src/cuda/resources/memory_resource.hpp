@@ -11,14 +11,14 @@ namespace devbuf::cuda {
 // Any thread may call, inside a relaxed_capture_scope.
 class memory_resource : immovable {
  public:
-  // The result starts at 0 if there is not enough memory. Its `owner` is the resource's own affair.
+  // The result starts at 0 if there is not enough memory. Only deallocate() uses its `owner`.
   virtual allocation allocate(std::size_t size) = 0;
   virtual void deallocate(const allocation& memory) = 0;
 
   // Whether deallocate() is sure not to wait for the device.
   virtual bool frees_at_once() const noexcept { return false; }
 
-  // What the user of so many bytes must align them to, if the resource itself does not. Else 0.
+  // The alignment that an allocation of this size needs and the resource does not give, or else 0.
   virtual std::size_t missing_alignment(std::size_t /*size*/) const noexcept { return 0; }
 
  protected:
@@ -45,7 +45,7 @@ class pool_resource final : public memory_resource {
   void deallocate(const allocation& memory) override;
   bool frees_at_once() const noexcept override { return true; }
 
-  // See device::open_to_peers. It needs no scope.
+  // See device::open_to_peers. Unlike the rest, this needs no relaxed_capture_scope.
   void open_to_peers();
 
  private:
@@ -54,7 +54,7 @@ class pool_resource final : public memory_resource {
   device& home_;
   std::mutex opening_;
   CUmemoryPool pool_ = nullptr;
-  CUstream stream_ = nullptr;  // carries nothing else, so waiting for it takes no time
+  CUstream stream_ = nullptr;  // only allocates and frees, so waiting for it takes no time
 };
 
 class managed_resource final : public memory_resource {

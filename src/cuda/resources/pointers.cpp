@@ -57,8 +57,8 @@ unsigned long long access_from(int ordinal, address at) {
   return flags;
 }
 
-// The range that the driver gives for such memory is the one that was reserved, of which only a
-// part may be mapped. So both ends are asked about, and the answer serves for these bytes alone.
+// For memory without a context the driver gives the whole reserved address range, of which only a
+// part may be mapped. So we ask about both ends, and the answer serves for these bytes alone.
 unsigned long long access_to_ends(int ordinal, extent bytes) {
   return access_from(ordinal, bytes.low) & access_from(ordinal, bytes.high - 1);
 }

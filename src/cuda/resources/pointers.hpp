@@ -9,7 +9,7 @@ namespace devbuf::cuda {
 // GPU can reach all of the bytes. Device memory that its own GPU cannot reach is a ValueError.
 pointer_info ask_driver(extent bytes);
 
-// Whether the address is anything but pageable memory. This takes two thirds of the time.
+// Whether the address is anything but pageable memory. This takes 2/3 of ask_driver()'s time.
 bool driver_knows(address at);
 
 }  // namespace devbuf::cuda

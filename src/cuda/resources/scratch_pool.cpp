@@ -36,7 +36,7 @@ void scratch_pool::slot::dispose() noexcept {
   pool_->taken_.remove(bounds::scratch_slot);
 }
 
-// It delegates, so that the destructor runs if the body throws.
+// This constructor delegates, so that the destructor runs if the body throws.
 scratch_pool::loan::loan(scratch_pool& pool, tracked_queue& client, std::size_t wanted)
     : loan(pool) {
   constexpr std::size_t unreserved = slot_count / 4 * 3;

@@ -29,7 +29,7 @@ class scratch_pool : immovable {
   // Gives the memory of the idle slots back. It is freed when the deferred releases next run.
   void trim() noexcept;
 
-  // It is taken for as long as it has references.
+  // A slot is in use for as long as it has references.
   class slot final : public memory_owner {
    public:
     address start() const noexcept { return memory_.start; }
@@ -49,8 +49,8 @@ class scratch_pool : immovable {
     bool in_call_ = false;
   };
 
-  // The slots of one call, which no other call gets meanwhile. Before it ends, the client must have
-  // been put behind all work on them, and be holding them if that work may not be over.
+  // The slots of one call, which no other call gets meanwhile. Before the loan ends, the client
+  // stream must be behind all work on the slots, and hold them if that work may not be over.
   class loan : immovable {
    public:
     // Takes up to `wanted` slots. It may get none, as on a full GPU.
@@ -74,7 +74,7 @@ class scratch_pool : immovable {
   const context& context_;
   usage_meter allocated_;
   usage_meter taken_;
-  allocator source_;  // it has no cache, since the slots are one
+  allocator source_;  // has no cache of its own, since idle slots keep their memory
   spin_lock lock_;
   std::array<slot, slot_count> slots_;
 };

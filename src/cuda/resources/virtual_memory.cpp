@@ -7,7 +7,7 @@ namespace {
 
 constexpr auto by_descriptor = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
 
-// Each step of the driver's is remembered as it is taken, so that any of them may fail.
+// Each driver call is noted as it succeeds, so that clean-up is right whichever of them fails.
 class virtual_memory final : public mapping, private deferred_release {
  public:
   virtual_memory(device& home, const context& owner_context, bool shareable)
@@ -74,13 +74,13 @@ class virtual_memory final : public mapping, private deferred_release {
     mapped_ = true;
     const CUmemAccessDesc access{properties_.location, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
     driver.set_mapping_access(bytes_.low, bytes_.size(), &access, std::size_t{1});
-    // Such memory is made to be exported, and it is mapped too seldom for the cost to matter.
+    // Peers get access at once: this memory is made to be exported, and is seldom mapped.
     context_.grant_to_peers([&](const CUmemAccessDesc& peer) {
       return driver.set_mapping_access.attempt(bytes_.low, bytes_.size(), &peer, std::size_t{1});
     });
   }
 
-  // It takes both steps even if the first fails.
+  // Releases the pages even if unmapping them fails.
   void give_pages_back() {
     CUresult unmapped = CUDA_SUCCESS;
     if (std::exchange(mapped_, false)) unmapped = driver.unmap.attempt(bytes_.low, bytes_.size());
@@ -90,8 +90,11 @@ class virtual_memory final : public mapping, private deferred_release {
     check(released, driver.release_pages.name);
   }
 
-  // None of these calls waits for the device.
-  void unused() noexcept override { bytes_.low != 0 ? deferred::driver.add(*this) : delete this; }
+  // Unmapping and freeing do not wait for the device, so they are not a blocking release.
+  void unused() noexcept override {
+    if (bytes_.low != 0) return deferred::driver.add(*this);
+    delete this;
+  }
 
   void clean_up() noexcept override {
     release_in(context_, "freeing memory", [&] { give_pages_back(); });

@@ -12,7 +12,7 @@
 namespace devbuf::cuda {
 namespace {
 
-// Gives out the pieces in order, a part at a time.
+// Cuts the pieces, in order, into parts of bounded size.
 class checksum_cutter {
  public:
   explicit checksum_cutter(std::span<const checksum_piece> pieces) noexcept : rest_(pieces) {}

@@ -45,8 +45,7 @@ void launch_conversion(const target& on, const strided_piece& part, link over) {
   table(on, 0).launch(split.grid_for(args.tile_count), args, part.end, route::convert);
 }
 
-// Short contiguous pieces with one conversion go in one launch, or one for each table that they
-// fill.
+// Short contiguous pieces with the same conversion take one launch for each table that they fill.
 void launch_conversions(const target& on, std::span<const strided_piece* const> pieces, link over) {
   const conversion cast = pieces[0]->cast;
   const auto items_in = [&](const strided_piece* part) { return part->end / size_of(cast.to); };
@@ -81,7 +80,7 @@ void launch_conversions(const target& on, std::span<const strided_piece* const> 
   }
 }
 
-// Downloads a box at a time, and converts it on its way back up.
+// Downloads a box (see box_grid) at a time, and converts it on its way back up.
 void convert_on_host(const target& on, const strided_piece& part) {
   const paired_layout pair = sorted_pair(part);
   const std::size_t capacity =

@@ -8,8 +8,7 @@
 
 namespace devbuf::cuda {
 
-// It leaves out the pieces that do not convert. Without kernels the CPU does the work, and so this
-// waits for the stream.
+// Skips the pieces that do not convert. Without kernels the CPU converts, and waits for the stream.
 void queue_conversions(const target& on, std::span<const strided_piece> pieces, link over);
 
 // Queues all of a list, whether it converts or not.

@@ -34,7 +34,7 @@ bool can_launch(const target& on, const piece_list& pieces, link over) {
          (std::ranges::any_of(pieces.flat, &piece::host_to_pinned) && on.wait_for_kernels(over));
 }
 
-// Flat copies for the copy engine.
+// Collects flat copies for the copy engine.
 class copy_list {
  public:
   // With `merging`, a copy that continues the last one on both sides is joined to it.
@@ -50,7 +50,7 @@ class copy_list {
     sizes_.push_back(size);
   }
 
-  // One call for them all spares the engine a pause of some microseconds after each.
+  // One batched call spares the copy engine a pause of some microseconds after each copy.
   void queue(const target& on) {
     if (sizes_.size() > 1 && can_batch(on)) {
       copy_attributes attributes;

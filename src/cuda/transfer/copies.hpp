@@ -18,14 +18,14 @@ namespace devbuf::cuda {
 }
 
 void queue_strided_copy(const target& on, const strided_piece& part, link over);
-// It leaves out the pieces that convert.
+// Queues the pieces that do not convert. queue_conversions() takes the others.
 void queue_copies(const target& on, const piece_list& pieces, link over);
 
 // Copies a piece with long runs over the bus, and uses no SM. The stream must not be capturing.
 void queue_engine_copy(const target& on, const strided_piece& part);
 
-// Does the same for the flat pieces between a file's chunk and the GPU, if the engine moves them
-// faster than a kernel, or the kernels are not loaded. Otherwise it returns false.
+// Gives the copy engine the flat pieces between a file's chunk and the GPU, if it moves them faster
+// than a kernel, or the kernels are not loaded. Otherwise returns false.
 bool try_engine_copies(const target& on, const piece_list& pieces);
 
 }  // namespace devbuf::cuda

@@ -1,4 +1,4 @@
-// Shares out the work of a kernel whose tiles are moved by teams.
+// Divides a kernel's work among *teams* of threads; see `tile` in cuda/kernels/arguments.hpp.
 #pragma once
 
 #include <algorithm>

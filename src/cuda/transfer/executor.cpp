@@ -130,7 +130,7 @@ bool needs_launches(const piece_list& pieces, link over) noexcept {
   return worth_a_kernel(pieces, over) || std::ranges::any_of(pieces.strided, irregular);
 }
 
-// Leaves only the 2D copies in the list, since the driver may refuse one as it is queued.
+// Records the pieces, but leaves 2D copies in the list: the driver may refuse one as it is queued.
 void record_pieces(const target& on, piece_list& pieces, link over) {
   piece_list rest;
   piece_list recorded{.flat = std::move(pieces.flat)};

@@ -25,7 +25,7 @@ inline address memset_address(const context& ctx, memory_kind kind, address at) 
   return mapped;
 }
 
-// It needs a context_scope, and pattern::is_word_for() must hold for the call's value and range.
+// Call this in a context_scope. pattern::is_word_for() must hold for the call's value and range.
 [[gnu::always_inline]] inline void queue_memset(const context& ctx, CUstream raw,
                                                 const direct_call& call) {
   const address dst = memset_address(ctx, call.kind, call.dst);

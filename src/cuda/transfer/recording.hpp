@@ -9,15 +9,15 @@
 
 namespace devbuf::cuda {
 
-// One thread records it. From then on it never changes, and any thread may replay it.
+// One thread makes a recording. From then on it never changes, and any thread may replay it.
 class recording final : public ref_counted {
  public:
   void add(route taken, std::size_t bytes, std::function<void(CUstream)> queue) {
     steps_.push_back({std::move(queue), bytes, taken});
   }
 
-  // For the tables that its kernels read.
-  void hold(intrusive_ptr<memory_owner> memory) { kept_.push_back(std::move(memory)); }
+  // Keeps alive a table that a recorded kernel reads.
+  void hold(intrusive_ptr<memory_owner> memory) { holds_.push_back(std::move(memory)); }
 
   // The context must be current.
   void replay(CUstream on, const execution& how) const {
@@ -36,7 +36,7 @@ class recording final : public ref_counted {
   };
 
   std::vector<step> steps_;
-  std::vector<intrusive_ptr<memory_owner>> kept_;
+  std::vector<intrusive_ptr<memory_owner>> holds_;
 };
 
 }  // namespace devbuf::cuda

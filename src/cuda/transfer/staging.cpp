@@ -21,10 +21,9 @@ stores stores_for_staging(std::size_t bytes, direction way) noexcept {
 
 // One staged transfer. Its bytes are cut into chunks, which take turns in a ring of pinned slots.
 // Going up, the CPU fills a slot and then the GPU empties it; going down, the reverse. The CPU's
-// part of a chunk is cut into grains, which the workers share.
+// part of a chunk is cut into *grains*, each of which one thread copies.
 //
-// It lives on the calling thread's stack. Workers only read it, apart from each slot's
-// `grains_left`.
+// The object is on the calling thread's stack. Workers write only each slot's `grains_left`.
 class pipeline : immovable {
  public:
   pipeline(const target& on, const packed_layout& bytes, const chunk_mover* mover)

@@ -23,7 +23,7 @@ class chunk_mover {
   ~chunk_mover() = default;
 };
 
-// Like the two above, in the direction of `bytes`.
+// Like stage_uploads() or stage_downloads(), by the direction of `bytes`, but through `mover`.
 void stage(const target& on, const packed_layout& bytes, const chunk_mover& mover);
 
 }  // namespace devbuf::cuda

@@ -24,14 +24,14 @@ class target : immovable {
         how(manner),
         scope_(gpu.ctx) {}
 
-  // For work on a stream that `home` will later wait for. What that work needs is put in `kept`,
+  // For work on a stream that `home` will later wait for. What that work needs goes in `held`,
   // since `home` can hold it only from then on.
-  target(const target& home, CUstream side, hold_list& kept)
-      : queue(home.queue), raw(side), gpu(home.gpu), how(home.how), scope_(gpu.ctx), kept_(&kept) {}
+  target(const target& home, CUstream side, hold_list& held)
+      : queue(home.queue), raw(side), gpu(home.gpu), how(home.how), scope_(gpu.ctx), held_(&held) {}
 
   // Keeps the object until the work that is now on `raw` is over.
   void hold(intrusive_ptr<memory_owner> object) const {
-    if (kept_) return kept_->push_back(std::move(object));
+    if (held_) return held_->push_back(std::move(object));
     queue.hold(std::move(object));
   }
 
@@ -42,20 +42,21 @@ class target : immovable {
     return over == link::local || gpu.ctx.pins_keep_address;
   }
 
-  // These two say whether a kernel can be launched. The first is for work that the driver's own
-  // calls would do far worse, and waits if the PTX has yet to be compiled.
+  // Whether a kernel can be launched, for work that the driver's own calls would do far worse. This
+  // waits if the PTX has yet to be compiled.
   bool wait_for_kernels(link over) const {
     return kernels_reach(over) && (gpu.kernels.load(how.stop) || note_no_kernels());
   }
 
-  // This is for work that a kernel only speeds up, and waits only if the work will be replayed.
+  // Whether a kernel can be launched, for work that it only speeds up. This waits for the PTX only
+  // if the work will be replayed.
   bool try_for_kernels(link over) const {
     if (how.captured || into) [[unlikely]]
       return wait_for_kernels(over);
     return kernels_reach(over) && (gpu.kernels.try_load() || note_no_kernels());
   }
 
-  // It is recorded on `queue`.
+  // The event is recorded on `queue`, even if `raw` is a side stream.
   intrusive_ptr<event> record_event() const { return queue.backend().record_event(false); }
 
   tracked_queue& queue;  // keeps the leases that queued work needs
@@ -72,7 +73,7 @@ class target : immovable {
   }
 
   context_scope scope_;
-  hold_list* kept_ = nullptr;
+  hold_list* held_ = nullptr;
 };
 
 }  // namespace devbuf::cuda

@@ -240,7 +240,7 @@ class tiler {
     args_.by_words = !pair_.cast && std::cmp_equal(args_.dst_short, dst_item_) &&
                      std::cmp_equal(args_.dst_long, period * dst_item_);
 
-    // The skew changes from one thread's rows to the next thread's.
+    // The padding of skewed() goes between one thread's rows and the next thread's.
     const std::size_t rows_per_thread = args_.by_words && period == 1 ? word_size / dst_item_ : 1;
     const bool skews = args_.pitch > 0 && std::has_single_bit(pitch_);
     args_.skew_shift =

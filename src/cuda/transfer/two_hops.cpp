@@ -12,7 +12,8 @@
 namespace devbuf::cuda {
 namespace {
 
-// The two hops of each box of the pieces. On their dense sides they start at address 0.
+// Cuts the pieces into boxes (see box_grid), and lists the two hops of each. A hop's side in
+// scratch starts at address 0 until a round gives it a slot.
 struct hop_lists {
   hop_lists(std::span<const two_hop_piece* const> pieces, std::size_t round_size) {
     for (const two_hop_piece* each : pieces) {
@@ -39,8 +40,8 @@ struct hop_lists {
   std::vector<strided_piece> by_kernel;
 };
 
-// The boxes are packed end to end, and cut into *rounds* that each fit a slot of scratch. It never
-// changes once it is made.
+// The boxes are packed end to end, and cut into *rounds* that each fit a slot of scratch. A
+// schedule never changes once it is made.
 class schedule : immovable {
  public:
   struct round {
@@ -127,8 +128,8 @@ class staged_rounds final : public chunk_mover {
 };
 
 // For pinned memory: the rounds take turns in the slots, and each slot's work is on its own side
-// stream. Beside a model a kernel may wait a millisecond for an SM, and the other side streams keep
-// the bus busy meanwhile. It lives on the calling thread's stack.
+// stream. While a model runs, a kernel may wait a millisecond for an SM, and the other side streams
+// keep the bus busy meanwhile. The object lives on the calling thread's stack.
 class pinned_rounds : immovable {
  public:
   pinned_rounds(const target& on, const scratch_pool::loan& slots) noexcept
@@ -141,9 +142,9 @@ class pinned_rounds : immovable {
         const std::size_t slot = i % slots_.size();
         side_work& away = sides_[slot];
         away.busy = slots_[slot].side();
-        work.queue_round(target(on_, away.busy, away.kept), work.rounds[i], slots_[slot].start());
+        work.queue_round(target(on_, away.busy, away.holds), work.rounds[i], slots_[slot].start());
         // Tables come free only once the stream holds them, and a long call could use them all up.
-        if (away.kept.size() >= most_tables_kept) join(away);
+        if (away.holds.size() >= most_table_holds) join(away);
       }
       for (side_work& each : sides_) join(each);
     } catch (...) {
@@ -156,18 +157,18 @@ class pinned_rounds : immovable {
   }
 
  private:
-  static constexpr std::size_t most_tables_kept = 4;
+  static constexpr std::size_t most_table_holds = 4;
 
   struct side_work {
     CUstream busy = nullptr;  // null once the caller's stream is behind it
-    hold_list kept;
+    hold_list holds;
   };
 
   // Puts the caller's stream behind a side stream.
   void join(side_work& away) const {
     if (!away.busy) return;
     order(on_.raw, away.busy);
-    if (!away.kept.empty()) on_.queue.hold(away.kept);
+    if (!away.holds.empty()) on_.queue.hold(away.holds);
     away = {};
   }
 
@@ -186,7 +187,7 @@ void run_rounds(const target& on, const schedule& work, const scratch_pool::loan
                 bool pageable) {
   if (pageable) return stage(on, work.packed(), staged_rounds(on, work, slots[0].start()));
   if (work.rounds.size() == 1) return work.queue_round(on, work.rounds[0], slots[0].start());
-  // So that waiting for the side streams, should that be needed, spoils no other thread's capture.
+  // In relaxed mode, waiting for the side streams after an error spoils no other thread's capture.
   const relaxed_capture_scope scope(on.gpu.ctx);
   pinned_rounds(on, slots).run(work);
 }
