@@ -17,7 +17,7 @@ struct parameter_list {
 };
 
 // These put a call's arguments into `out`, in the order of the parameters, or throw a TypeError.
-// The first takes a vectorcall's arguments, and the second a tuple and a dict.
+// bind_vector() takes a vectorcall's arguments, and bind_tuple() a tuple and a dict.
 void bind_vector(state& module, const parameter_list& parameters, PyObject* const* args,
                  Py_ssize_t count, PyObject* keywords, PyObject** out);
 void bind_tuple(state& module, const parameter_list& parameters, PyObject* args, PyObject* keywords,
@@ -46,7 +46,7 @@ template <std::size_t Count>
   return out;
 }
 
-// These take anything with __index__. `what` names it in errors, and `too_large` is the kind of
+// These read any object with __index__. `what` names it in errors, and `too_large` is the kind of
 // error for a number beyond 64 bits.
 std::ptrdiff_t to_ssize(PyObject* object, const char* what, failure too_large = failure::overflow);
 std::size_t to_size(PyObject* object, const char* what);
@@ -62,7 +62,7 @@ selection read_slice(PyObject* slice, Py_ssize_t length);
 
 void check_pickle_version(PyObject* version, int known);
 
-// A tuple or list of at most 64 integers.
+// Reads a tuple or list of at most 64 integers.
 void read_dimensions(PyObject* object, const char* what, ssize_array& out);
 
 }  // namespace devbuf::python

@@ -24,7 +24,7 @@ struct instance {
 
 template <class T>
 T& as(PyObject* object) noexcept {
-  note_leaving_python();  // which is where the object has come from
+  note_leaving_python();  // the object has just come from Python
   return static_cast<T&>(*reinterpret_cast<instance*>(object));
 }
 
@@ -108,7 +108,7 @@ void deallocate(PyObject* object) noexcept {
 }
 
 // A bound function's first parameter is its object for a method, `state&` for a function of the
-// module, or this for a class method.
+// module, or class_state for a class method.
 struct class_state {
   state& module;
 };

@@ -11,13 +11,13 @@ namespace devbuf::python {
 
 void add_exceptions(PyObject* module);
 
-// Sets the matching Python exception.
+// Sets the Python exception that matches `problem`.
 void raise(state& module, const error& problem);
 
-// The same for the C++ exception being handled. Its message starts with `operation`.
+// raise() for the C++ exception being handled. The message starts with `operation`.
 void raise_current(state& module, const char* operation) noexcept;
 
-// The same as an exception object, for a Future.
+// The exception that raise_current() would set, as an object for a Future.
 ref exception_from(state& module, const char* operation, const std::exception_ptr& problem);
 
 // Says where the exception being handled arose, such as "piece 3 of srcs", and throws it on.

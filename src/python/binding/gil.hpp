@@ -13,7 +13,7 @@ namespace devbuf::python {
 // callbacks.
 class interlude_guard {
  public:
-  // This one is called without the GIL, and the others with it. Those may throw, to end the call.
+  // pause() is called without the GIL. The other two have the GIL, and may throw to end the call.
   virtual void pause() noexcept = 0;
   virtual void before_python() = 0;
   virtual void resume() = 0;  // not called if the Python code raised
@@ -60,7 +60,7 @@ class released_gil final : public cancel_token, immovable {
     });
   }
 
-  // This thread may wait for long, so any other must be able to run what it drops meanwhile.
+  // This thread may wait for long, so what it drops meanwhile goes on the common list.
   release_scope releases_{false};
   PyThreadState* thread_;
   interlude_guard* guard_;
@@ -79,7 +79,7 @@ template <class Work>
 enum class unpinning : bool { later, now };
 
 // Runs the deferred releases that have piled up. Those that can block go to the background unless
-// `when` allows them. It needs the GIL, and keeps any exception that is set.
+// `when` allows them. The GIL must be held. Any exception that is set stays set.
 void run_deferred_now(unpinning when) noexcept;
 
 [[gnu::always_inline]] inline void run_deferred(unpinning when = unpinning::later) noexcept {

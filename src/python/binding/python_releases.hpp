@@ -8,8 +8,8 @@
 
 namespace devbuf::python {
 
-// With a GIL they all wait on deferred::python. Without one, threads would fight over that list. So
-// what a call from Python drops itself waits on a list of its thread's own, until the call ends.
+// With a GIL, all such releases wait on deferred::python. Without one, threads would contend for
+// that list, so what a call from Python drops waits on its thread's own list until the call ends.
 struct own_releases {
   release_list list;
   bool collecting = false;
@@ -48,7 +48,7 @@ inline void defer_python_release(deferred_release& item) noexcept {
 // Needs the GIL, and keeps any exception that is set.
 void run_python_releases() noexcept;
 
-// Whether this thread is inside one of them.
+// Whether this thread is inside run_python_releases().
 bool in_python_release() noexcept;
 
 }  // namespace devbuf::python

@@ -92,7 +92,7 @@ inline int check(int status) {
 }
 
 // A new reference to None, True or the like. Newer headers skip the increment because these are
-// immortal there, which would be wrong on an older Python. So we call the running one.
+// immortal there, which would be wrong on an older Python. Py_IncRef suits whichever is running.
 inline ref singleton(PyObject* object) noexcept {
   Py_IncRef(object);
   return ref::adopt(object);
@@ -136,7 +136,7 @@ ref call_method(PyObject* object, Name name, Args... args) {
   return call(attribute(object, name).get(), args...);
 }
 
-// Null if the list is not that long, as it may not be once other code has run.
+// Null if the list has no such index, as can happen once other code has run.
 ref list_item(PyObject* list, Py_ssize_t index) noexcept;
 // Null if there is none.
 ref dict_item(PyObject* dict, PyObject* key) noexcept;

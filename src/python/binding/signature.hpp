@@ -29,8 +29,8 @@ struct signature {
   std::size_t positional = Count;
 };
 
-// Where the character first is, or else the text's size. GCC 12 cannot evaluate string_view::find
-// at compile time under UBSan.
+// Like string_view::find, which GCC 12 cannot evaluate at compile time under UBSan. A character
+// that is absent gives the text's size.
 constexpr std::size_t position_of(char wanted, std::string_view text) {
   return static_cast<std::size_t>(std::ranges::find(text, wanted) - text.begin());
 }
@@ -70,9 +70,9 @@ consteval std::array<char, Size + 1> join_text(std::initializer_list<std::string
   return text;
 }
 
-// In these, Text is like "Buffer.fill($self, /, value, *, stream=None)".
+// In the templates below, Text is like "Buffer.fill($self, /, value, *, stream=None)".
 
-// "Buffer.fill".
+// The function's name, such as "Buffer.fill".
 template <literal Text>
 inline constexpr auto name_in = join_text<position_of('(', Text.view())>(
     {Text.view().substr(0, position_of('(', Text.view()))});

@@ -53,7 +53,7 @@ enum class cls : std::uint8_t {
   count
 };
 
-// One for each import of the module. Only the last three members change after that.
+// Each import of the module has a state. `classes` and `words` do not change after the import.
 struct state {
   std::array<ref, static_cast<std::size_t>(cls::count)> classes;
   std::array<ref, static_cast<std::size_t>(word::count)> words;

@@ -1,4 +1,3 @@
-// The C interface's prepared batches.
 #include "core/ops/batches.hpp"
 
 #include "python/binding/gil.hpp"

@@ -10,7 +10,7 @@
 
 namespace devbuf::python::c_api {
 
-// The thread, and its queue of completions that are ready. It starts with the first completion and
+// The callback thread, and its queue of ready completions. It starts with the first completion and
 // never ends. Any thread may call, under `mutex_`.
 class completion::callback_thread : devbuf::immovable {
  public:

@@ -1,4 +1,3 @@
-// The C interface's files.
 #include "core/ops/held_memory.hpp"
 #include "python/c_api/handles.hpp"
 #include "python/c_api/status.hpp"
@@ -28,8 +27,7 @@ devbuf_status open_as_memory(const char* path, int descriptor, std::int32_t mode
                      .policy = static_cast<caching>(cache)};
     if (!path) how.descriptor = descriptor;
     if (nbytes != -1) how.size = not_negative(nbytes, "nbytes");
-    // A C program may make none of Python's calls, which would close the files that it has
-    // released.
+    // Python's calls close released files, but a C program may make no such call.
     reaper::start_blocking_releases();
     auto made = std::make_unique<devbuf_memory>();
     made->open(how);

@@ -10,8 +10,8 @@
 #include "python/torch/c_tensors.hpp"
 
 struct devbuf_memory : devbuf::held_memory {
-  // The stream given to describe(), if PyTorch's allocator was told of its side streams. It is held
-  // since it would take other side streams after being dropped and looked up again.
+  // The stream given to describe(), if PyTorch's allocator was told of its side streams. We hold it
+  // because a stream that is dropped and looked up again gets other side streams.
   devbuf::intrusive_ptr<devbuf::stream> described_on;
 };
 
@@ -27,7 +27,7 @@ struct devbuf_batch {
 
 namespace devbuf::python::c_api {
 
-// The caller owns it, until stream_release().
+// The C caller owns the result, until stream_release().
 inline devbuf_stream* new_stream_handle(devbuf_stream contents) {
   return new devbuf_stream(std::move(contents));
 }
@@ -57,7 +57,7 @@ class deleter_call {
   void* context_;
 };
 
-// Without the GIL.
+// The body of the table's wrap() and wrap_buffer(). Call it without the GIL.
 std::unique_ptr<devbuf_memory> wrap_memory(const devbuf_piece* bytes, deleter_call deleter);
 
 }  // namespace devbuf::python::c_api

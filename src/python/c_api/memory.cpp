@@ -18,8 +18,7 @@ static_assert(DEVBUF_HOST == int{std::uint8_t(memory_kind::pageable)} &&
               DEVBUF_DEVICE == int{std::uint8_t(memory_kind::device)} &&
               DEVBUF_FILE == int{std::uint8_t(memory_kind::file)} && DEVBUF_CPU == cpu_ordinal);
 
-// Memory that an extension has lent. The extension's deleter runs after the last reference has
-// gone.
+// Memory that an extension has lent. Its deleter runs after the last reference has gone.
 class lent_memory final : public exportable, private deferred_release {
  public:
   lent_memory(deleter_call&& deleter, device& home, intrusive_ptr<memory_owner> pin) noexcept
@@ -45,8 +44,8 @@ devbuf_status allocate(std::ptrdiff_t nbytes, std::int32_t where, std::int32_t k
     const std::size_t size = not_negative(nbytes, "nbytes");
     if (kind < DEVBUF_HOST || kind > DEVBUF_DEVICE) fail(failure::value, "unknown kind ", kind);
     device& home = device_choice(where).resolve_for(static_cast<memory_kind>(kind));
-    // Python's calls run these releases, but a C program may make none. Run them here, so that
-    // memory which it has released can be reused.
+    // Python's calls run the deferred releases, but a C program may make none. Run them here, so
+    // that memory which it has released can be reused.
     if (deferred::driver.pending() && !process_exiting) {
       deferred::driver.run();
       reaper::start_blocking_releases();
@@ -139,7 +138,7 @@ devbuf_status release_after(devbuf_memory* memory, const devbuf_stream* on,
     if (on || array.ordinal != cpu_ordinal || back_ends.gpus_if_in_use()) {
       memory->hold_until(choice_of(on), never_cancel);
     }
-    // This puts the streams that describe() named behind the caller's own kernels.
+    // Puts the side streams that PyTorch's allocator was told of behind the caller's own kernels.
     if (memory->described_on && on)
       on->choice.resolve(array.ordinal)->streams_to_record(true, false);
     release(memory);

@@ -23,8 +23,8 @@ class piece_array {
     return reinterpret_cast<const devbuf_piece*>(address_of(first_) + i * stride_);
   }
 
-  // These make it a List for core/ops/batches.hpp. Reading a piece runs no code of the caller's, so
-  // the array cannot change.
+  // These two complete the `List` that core/ops/batches.hpp takes. Reading a piece runs no code of
+  // the caller's, so the array cannot change.
   const view& add_to(request& work, piece_reader& reader, role side, std::size_t i) const;
   void check_unchanged(const piece_reader& /*reader*/) const noexcept {}
 

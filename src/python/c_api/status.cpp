@@ -9,8 +9,8 @@
 namespace devbuf::python::c_api {
 namespace {
 
-// The kind of error for each status, starting with status 1. The other kinds come only from reading
-// Python objects.
+// The kind of error for each status, starting with status 1. Other kinds come only from Python
+// objects.
 constexpr std::array failures{failure::type, failure::value,  failure::index, failure::runtime,
                               failure::cuda, failure::memory, failure::system};
 

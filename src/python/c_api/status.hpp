@@ -28,7 +28,7 @@ template <class Body>
   }
 }
 
-// The same for an entry that moves bytes.
+// c_entry() for an entry that moves bytes, which profiles and traces record.
 template <class Body>
 [[gnu::always_inline]] inline devbuf_status operation_entry(const char* operation,
                                                             devbuf_error* out, Body body) noexcept {
@@ -43,8 +43,7 @@ template <class T>
   return *pointer;
 }
 
-// Checks a struct that starts with its own size. None has grown yet, so none may be shorter than
-// ours.
+// Checks a struct that starts with its own size. No struct has grown yet, so none may be shorter.
 template <class T>
 [[gnu::always_inline]] inline T& sized(T* pointer, const char* name) {
   if (required(pointer, name).size < sizeof(T)) [[unlikely]] {

@@ -1,4 +1,3 @@
-// The C interface's streams.
 #include "python/binding/gil.hpp"
 #include "python/c_api/completion.hpp"
 #include "python/c_api/handles.hpp"

@@ -9,12 +9,12 @@ struct state;
 
 namespace c_api {
 
-// Each module has its own, so that the functions that take the table can find their classes.
+// Each import of the module has its own table, through which the C functions find their classes.
 struct table : devbuf_api {
   state* module;
 };
 
-// Each fills in its entries.
+// Each of these fills in some of the table's entries.
 void add_objects(devbuf_api& api) noexcept;
 void add_memory(devbuf_api& api) noexcept;
 void add_streams(devbuf_api& api) noexcept;

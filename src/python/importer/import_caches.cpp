@@ -17,7 +17,7 @@ void destroy_caches(PyObject* capsule) noexcept {
 
 }  // namespace
 
-// Python's state of the thread owns them, since a thread_local's destructor runs without the GIL.
+// The PyThreadState owns the caches, since a thread_local's destructor runs without the GIL.
 import_caches& this_threads_caches() {
   if (threads_caches) [[likely]]
     return *threads_caches;

@@ -7,7 +7,7 @@
 
 namespace devbuf::python {
 
-// The module has one, which the GIL guards. On free-threaded Python each thread has its own.
+// The GIL guards the module's import_caches. On free-threaded Python each thread has its own.
 struct import_caches {
   type_cache types;
   ndarray_reader ndarrays;

@@ -11,7 +11,7 @@ namespace devbuf::python {
   array.readonly = array.immutable = true;
 }
 
-// Describes an object that is not a Buffer or an Array. It can run any Python code.
+// Describes an object that is not a Buffer or an Array. Any Python code may run meanwhile.
 void import_foreign(state& module, PyObject* object, imported& out);
 
 }  // namespace devbuf::python

@@ -46,8 +46,8 @@ void intern_words(state& self) {
 }
 
 // Background work must go on until every atexit handler has run, including those registered before
-// ours, which run after it. atexit drops its handlers once it has run them all. So ours only arms a
-// capsule, whose destructor does the stopping.
+// ours, which run after it. atexit drops its handlers once it has run them all. So ours only gives
+// a capsule a destructor, which stops the threads.
 PyObject* arm(PyObject* capsule, PyObject* /*unused*/) {
   PyCapsule_SetDestructor(capsule, [](PyObject*) {
     without_gil([](cancel_token&) {

@@ -1,4 +1,3 @@
-// Exports devbuf's objects through the buffer protocol.
 #include <memory>
 
 #include "python/objects/memory_object.hpp"
@@ -6,8 +5,7 @@
 namespace devbuf::python {
 namespace {
 
-// What one Py_buffer owns. It has its own reference, so the export stays valid if the Buffer is
-// closed.
+// What one Py_buffer owns. With its own reference, the export stays valid if the Buffer is closed.
 struct export_state {
   intrusive_ptr<memory_owner> owner;
   std::string format;

@@ -9,7 +9,7 @@ stream_handle to_handle(PyObject* number) {
 }
 
 stream_handle read_protocol(const ref& found) {
-  // An early form of the protocol was an attribute.
+  // An early form of __cuda_stream__ was an attribute, and not a method.
   const ref answer = PyTuple_Check(found.get()) ? found : call(found.get());
   if (!PyTuple_Check(answer.get()) || PyTuple_Size(answer.get()) != 2) {
     refuse_type("the result of __cuda_stream__", "a (version, handle) tuple", answer.get());

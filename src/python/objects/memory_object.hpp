@@ -29,13 +29,13 @@ struct memory_object : instance, held_memory {
   ref source;
   producer_query query;
 
-  // Both are null unless the memory is shareable. `owner` keeps the first alive. The second is the
-  // devbuf._sharing.Allocation, which has the offers that were made to other processes.
+  // Both are null unless the memory is shareable. `owner` keeps `shared` alive. `allocation` is the
+  // devbuf._sharing.Allocation, which has the tokens and handles given to other processes.
   shared_memory* shared = nullptr;
   ref allocation;
 
-  // Whether a use needs nothing but `array` and `owner`. Other threads may then read `array`
-  // without the GIL, since locate_gpu() will not change it.
+  // Whether the object is *plain*: a use needs only `array` and `owner`. Other threads may then
+  // read `array` without the GIL, since locate_gpu() will not change it.
   bool is_plain() const noexcept {
     return owner && !resizable && !unheld && array.kind != memory_kind::unknown_gpu &&
            query.by == producer_query::way::none;
@@ -107,8 +107,8 @@ struct array_object : memory_object {
 PyGetSetDef cuda_interface_property() noexcept;
 PyGetSetDef host_interface_property() noexcept;
 
-// The buffer protocol, in buffer_export.cpp. The first fills in what the flags ask for. `array` and
-// `format` must outlive the export.
+// The buffer protocol, in buffer_export.cpp. describe_export() fills in what the flags ask for.
+// `array` and `format` must outlive the export.
 void describe_export(Py_buffer& out, int flags, const view& array, const char* format);
 int get_buffer(PyObject* self, Py_buffer* out, int flags) noexcept;
 void release_buffer(PyObject* self, Py_buffer* exported) noexcept;

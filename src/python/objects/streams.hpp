@@ -6,7 +6,7 @@
 
 namespace devbuf::python {
 
-// A Stream. It never changes once it is made.
+// A Stream never changes once it is made.
 struct stream_object : instance, bound_stream {
   static constexpr cls type_id = cls::stream;
   ref foreign;  // the object that owns a wrapped handle
@@ -19,7 +19,7 @@ struct stream_object : instance, bound_stream {
   }
 };
 
-// An Event. It never changes once it is made.
+// An Event never changes once it is made.
 struct event_object : instance {
   static constexpr cls type_id = cls::event;
   dependency recorded;

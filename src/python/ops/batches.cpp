@@ -1,4 +1,4 @@
-// gather, scatter, copy_batch and copy_blocks.
+// gather, scatter, copy_batch, copy_blocks, the checksums and _shared_bytes.
 #include "core/ops/batches.hpp"
 
 #include <chrono>

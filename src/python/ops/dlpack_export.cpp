@@ -1,4 +1,3 @@
-// Buffer's and Array's __dlpack__ and __dlpack_device__.
 #include <memory>
 
 #include "python/ops/operand.hpp"

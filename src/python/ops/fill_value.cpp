@@ -1,4 +1,3 @@
-// Reads the value of a fill.
 #include <cfloat>
 #include <cmath>
 #include <cstring>

@@ -1,4 +1,3 @@
-// Reads the index lists of copy_blocks.
 #include <cstring>
 
 #include "python/ops/item_list.hpp"

@@ -7,7 +7,7 @@
 
 namespace devbuf::python {
 
-// One list argument of one call, and the List of core/ops/batches.hpp. It needs the GIL.
+// One list argument of a call, as the `List` that core/ops/batches.hpp takes. It needs the GIL.
 class item_list : immovable {
  public:
   // A lone operand counts as one item. `name` is the argument's.
@@ -32,7 +32,7 @@ class item_list : immovable {
     }
   }
 
-  // Their total size if they are all `bytes`, and quicker to join than to plan. Otherwise 0.
+  // The items' total size if they are all `bytes`, and quicker to join than to plan. Otherwise 0.
   std::size_t size_if_joined() const noexcept;
   void join_into(std::byte* out) const noexcept;
 

@@ -21,16 +21,16 @@ void operand_reader::add_tensor(role side, held_export& tensor, const view& arra
   if (!held) return;
   if (!borrowing_ && !tensor.watch.start) refuse_unknown_layout();
   if (on_gpu(array.kind))
-    all.uses.add(tensor, array.ordinal, {&choice_, &foreign().heard}, !borrowing_);
+    all.uses.add(tensor, array.ordinal, {&choice_, &foreign().cached_stream}, !borrowing_);
 }
 
-std::optional<stream_handle> operand_reader::begin_use(role side, memory_object& kept) {
-  const consumer user{&choice_, &foreign().heard};
-  kept.locate_gpu();
+std::optional<stream_handle> operand_reader::begin_use(role side, memory_object& ours) {
+  const consumer user{&choice_, &foreign().cached_stream};
+  ours.locate_gpu();
   ran_python_ = ran_foreign_code_ = true;
-  const auto producer = kept.ask_producer(user);
-  kept.checked_owner();
-  if (kept.resizable) add_tensor(side, *tensor_of(kept), kept.array, !kept.unheld);
+  const auto producer = ours.ask_producer(user);
+  ours.checked_owner();
+  if (ours.resizable) add_tensor(side, *tensor_of(ours), ours.array, !ours.unheld);
   return producer;
 }
 
@@ -41,7 +41,7 @@ operand operand_reader::read_foreign(role side, PyObject* object) {
     return {&ours->array, intrusive_ptr<memory_owner>::retain(ours->owner_for_work()), producer};
   }
   ran_python_ = true;
-  const consumer user{&choice_, &foreign().heard};
+  const consumer user{&choice_, &foreign().cached_stream};
   view& array = described(side);
   array.reset();
   imported got{array, user};
@@ -53,8 +53,8 @@ operand operand_reader::read_foreign(role side, PyObject* object) {
 
 const view& operand_reader::add_foreign(request& work, role side, PyObject* object) {
   operand found = read_foreign(side, object);
-  // Moving a new hold into the request saves two atomic operations. One of our own objects' is
-  // added as usual, so that the request can see that its neighbours share it.
+  // Moving a new hold into the request saves two atomic operations. A Buffer's or an Array's owner
+  // is added as usual, so that neighbouring pieces can share one hold.
   const bool alone = found.array == &described(side) && found.owner && found.array->nbytes != 0;
   intrusive_ptr<memory_owner> moved =
       alone ? std::move(found.owner) : intrusive_ptr<memory_owner>();

@@ -28,7 +28,7 @@ class operand_reader {
     return read_foreign(side, object);
   }
 
-  // The same, into a request.
+  // Like read(), but adds the operand to a request.
   [[gnu::always_inline]] const view& add(request& work, role side, PyObject* object) {
     if (const auto ours = as_memory(module_, object); ours && ours->is_plain()) {
       work.add(side, ours->array, ours->owner.get());
@@ -42,9 +42,9 @@ class operand_reader {
     return add_foreign(work, side, object);
   }
 
-  // What each use of a kept Buffer or Array needs unless it is plain: this checks its tensor, notes
-  // the use of that, and gives its producer's stream.
-  std::optional<stream_handle> begin_use(role side, memory_object& kept);
+  // Prepares one use of a Buffer or Array for which is_plain() is false: checks its tensor, adds
+  // that to tensors(), and returns its producer's stream.
+  std::optional<stream_handle> begin_use(role side, memory_object& ours);
 
   // Call this if the request will outlive the call, so that even short bytes objects are held.
   void hold_everything() noexcept { borrowing_ = false; }
@@ -61,7 +61,7 @@ class operand_reader {
     if (ran_foreign_code_) check_tensors();
   }
 
-  // Tells autograd of the destinations. run() does so itself.
+  // Raises the versions of destination tensors, for autograd. run() does so itself.
   [[gnu::always_inline]] void raise_versions() {
     if (has_tensors()) [[unlikely]]
       tensors().raise_versions();
@@ -95,7 +95,7 @@ class operand_reader {
     foreign_state() noexcept {}  // NOLINT(modernize-use-equals-default): that would clear it all
     view described[2];
     std::optional<call_tensors> tensors;
-    current_stream heard;
+    current_stream cached_stream;
   };
 
   foreign_state& foreign() noexcept { return foreign_ ? *foreign_ : foreign_.emplace(); }

@@ -1,4 +1,3 @@
-// Reads an object through the buffer protocol.
 #pragma once
 
 #include "python/protocols/imported.hpp"

@@ -22,10 +22,9 @@ inline constexpr std::uint64_t copied = 2;
 inline constexpr std::uint64_t padded = 4;  // each sub-byte element has a byte to itself
 }  // namespace flag
 
-// DLPack's code for 4-bit floats. A pair of them in a byte is the only vector type that devbuf
-// names.
+// DLPack's code for 4-bit floats. Two in a byte are the only vector type that devbuf names.
 inline constexpr int float4_code = 17;
-inline constexpr int float6_code = 15;  // the first of two, which come just before it
+inline constexpr int float6_code = 15;  // the first of the two codes for 6-bit floats
 
 struct version_number {
   std::uint32_t major;
@@ -65,7 +64,7 @@ struct versioned_tensor {
   tensor described;
 };
 
-// Its functions return 0, or -1 with a Python exception set. None of them synchronises.
+// DLPack's exchange table. Its functions return 0, or -1 with an exception set, and never wait.
 struct exchange_api {
   static constexpr const char* capsule_name = "dlpack_exchange_api";
 

@@ -17,7 +17,7 @@ void check_device_type(std::ptrdiff_t type) {
   }
 }
 
-// For elements of under eight bits, each of which has a byte to itself.
+// The type of elements of under eight bits, each of which has a byte to itself.
 [[gnu::noinline]] dtype padded_dtype(const tensor& described) {
   constexpr std::array floats{"float6_e2m3fn", "float6_e3m2fn", "float4_e2m1fn"};
   const auto nth = static_cast<std::size_t>(described.code - float6_code);
@@ -91,8 +91,7 @@ void read_tensor(const tensor& described, std::uint64_t flags, view& array) {
   read_tensor(held.described, held.flags, out.array);
 }
 
-// Takes the capsule's tensor if it is of this type. Renaming the capsule makes its deleter ours to
-// call.
+// Takes the capsule's tensor if it is a `Tensor`. Renaming the capsule makes the deleter ours.
 template <class Tensor>
 bool consume(PyObject* capsule, Tensor*& held) {
   if (PyCapsule_IsValid(capsule, Tensor::capsule_name) == 0) return false;
@@ -164,14 +163,14 @@ const exchange_api* find_exchange_api(const ref& capsule) noexcept {
 }
 
 stream_handle current_stream_of(const exchange_api* api, int ordinal, consumer user) {
-  if (user.heard && user.heard->api == api && user.heard->ordinal == ordinal) {
-    return user.heard->handle;
+  if (user.cached && user.cached->api == api && user.cached->ordinal == ordinal) {
+    return user.cached->handle;
   }
   void* raw = nullptr;
   if (api)
     check(park_on_exit([&] { return api->current_stream(device_type::cuda, ordinal, &raw); }));
   const stream_handle handle = api ? address_of(raw) : current_torch_stream(ordinal);
-  if (user.heard) *user.heard = {api, ordinal, handle};
+  if (user.cached) *user.cached = {api, ordinal, handle};
   return handle;
 }
 

@@ -18,8 +18,8 @@ bool import_by_dlpack(state& module, PyObject* object, const type_hints& hints, 
 // A library's current stream on that GPU. A null table stands for a PyTorch that has none.
 stream_handle current_stream_of(const dlpack::exchange_api* api, int ordinal, consumer user);
 
-// For a later use of a kept Array: calls __dlpack__ again, only so that the producer makes a stream
-// wait for its work. Returns that stream.
+// For each use of an existing Array: calls __dlpack__ again, only so that the producer makes a
+// stream wait for its work. Returns that stream.
 std::optional<stream_handle> order_by_dlpack(state& module, PyObject* object, consumer user);
 
 }  // namespace devbuf::python

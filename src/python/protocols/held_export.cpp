@@ -22,7 +22,7 @@ intrusive_ptr<held_export> held_export::make(PyObject* object) {
   if (made) {
     --spares;
     made->revive();
-    // A batch takes thousands of these, which have left the nearest cache since their last use.
+    // A batch takes thousands of spares, which have left the CPU's L1 cache since their last use.
     if (const held_export* const next = spare_list.front()) __builtin_prefetch(next, 1);
   } else {
     made = new held_export;

@@ -16,7 +16,7 @@ class held_export final : public typed_owner<owner_type::python_export>,
                           public list_node<held_export>,
                           private deferred_release {
  public:
-  // Needs the GIL. Spent ones are reused, so that the call path allocates nothing.
+  // Needs the GIL. Released objects are reused, so that the call path allocates nothing.
   static intrusive_ptr<held_export> make(PyObject* object = nullptr);
 
   // For the garbage collector, on behalf of the one Python object that owns this.
@@ -30,7 +30,7 @@ class held_export final : public typed_owner<owner_type::python_export>,
   dlpack::versioned_tensor* versioned = nullptr;
   dlpack::legacy_tensor* legacy = nullptr;
 
-  // Only for a PyTorch tensor. The first two never change once set, so any thread may read them.
+  // Only for a PyTorch tensor. `watch` and `layout` are set once, so any thread may read them.
   storage_watch watch;
   tensor_layout layout;
   bool custom_tensor = false;                      // as in type_hints

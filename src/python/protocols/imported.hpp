@@ -22,7 +22,7 @@ struct current_stream {
 // __dlpack__ takes it as an argument.
 struct consumer {
   const stream_choice* on = nullptr;  // null if there is no use yet, and so nothing to order
-  current_stream* heard = nullptr;    // where to remember the answer; null to ask each time
+  current_stream* cached = nullptr;   // where to remember the answer; null to ask each time
 };
 
 // How to ask which stream an array's producer is using. An Array keeps this and asks at each use,
@@ -33,14 +33,14 @@ struct producer_query {
   const dlpack::exchange_api* exchange = nullptr;  // for current_stream_of()
 };
 
-// One import: `array` is the caller's to be filled in, `user` is given, and the rest are results.
+// One import. The caller gives `user` and an empty `array`; the protocol fills in all but `user`.
 struct imported {
   view& array;
   const consumer user;
   intrusive_ptr<held_export> owner;
   producer_query query;
   std::optional<stream_handle> producer;  // set only if `user` names a use
-  bool ran_its_code = false;              // as reading bytes, an ndarray or a plain tensor does not
+  bool ran_its_code = false;              // false for bytes, an ndarray or a plain tensor
 
   // Forgets what a protocol that declined had filled in.
   void clear() noexcept {

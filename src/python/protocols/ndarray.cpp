@@ -50,8 +50,8 @@ bool ndarray_reader::read(PyObject* object, imported& out) const {
 void ndarray_reader::learn(PyObject* object, imported& out) {
   const array_fields& fields = fields_of(object);
   view& array = out.array;
-  // NumPy has one lasting object for each plain native dtype. It makes the others anew for each
-  // array, so remembering them would only crowd out the useful ones.
+  // NumPy has a singleton for each plain native dtype. It makes other dtypes anew for each array,
+  // so remembering them would only crowd out the useful ones.
   if (array.type.swapped || !find_named(array.type)) return;
   const bool agree = address_of(fields.data) == array.data &&
                      std::cmp_equal(fields.ndim, array.shape.size()) &&

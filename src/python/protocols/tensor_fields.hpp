@@ -32,8 +32,8 @@ struct tensor_layout {
 
   bool has_version = false;
   std::uint8_t pointer_word = 0;   // of the Python object, which points to the C++ one
-  std::uint8_t negation_word = 0;  // these two are of the C++ object
-  std::uint8_t counter_word = 0;   // which points to the counter that a tensor's views share
+  std::uint8_t negation_word = 0;  // of the C++ object, as counter_word is
+  std::uint8_t counter_word = 0;   // points to the version counter that a tensor's views share
   std::uint8_t negation_shift = 0;
   std::uint8_t version_index = 0;  // of the counter, in 32-bit steps
 };

@@ -22,7 +22,7 @@ struct type_hints {
   bool array_interface = false;
 
   bool byte_container = false;  // bytes, bytearray, memoryview or mmap
-  bool ndarray = false;         // exactly that, and no subclass
+  bool ndarray = false;         // exactly numpy.ndarray, and no subclass
   bool torch = false;           // a PyTorch tensor, whose lazy flags can change what its bytes mean
   bool custom_tensor = false;   // a subclass that intercepts methods, or has its own export
   bool signed_bytes = false;    // a byte container that calls its bytes int8

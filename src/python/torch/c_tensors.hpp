@@ -1,17 +1,17 @@
-// What a call from C owes to the PyTorch tensors among its operands. None of it needs the GIL.
+// Protects the PyTorch tensors among the operands of a call from C, without the GIL.
 #pragma once
 
 #include "python/torch/tensors.hpp"
 
 namespace devbuf::python {
 
-// It belongs to one call, or to a prepared batch, which never changes it once it is made.
+// The tensors of one call, or of a prepared batch. A batch's never change once it is made.
 class c_tensors {
  public:
   // `described_on` is null unless describe() named that stream's side streams to the allocator.
   void add(role side, held_export& tensor, const intrusive_ptr<stream>& described_on) {
     if (described_on && described_on.get() != described_on_.get()) described_on_ = described_on;
-    // describe() accepts a tensor whose version takes the GIL only if it has hold=False.
+    // Without the version's field this would need the GIL, so describe() demands hold=False.
     if (side == role::destination && tensor.layout.version_index != 0)
       written_.push_back(intrusive_ptr<held_export>::retain(&tensor));
   }

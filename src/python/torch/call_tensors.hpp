@@ -1,4 +1,4 @@
-// What one call owes to the PyTorch tensors among its operands.
+// Protects the PyTorch tensors among the operands of one call from Python.
 #pragma once
 
 #include "core/base/workers.hpp"
@@ -7,7 +7,7 @@
 
 namespace devbuf::python {
 
-// It raises the versions of those that are written. And since a signal handler or a progress
+// Raises the versions of the tensors that are written. And since a signal handler or a progress
 // callback may free any of them, it keeps devbuf's threads off their bytes while such code runs,
 // and looks at them afterwards. It lives on the calling thread's stack, and needs the GIL.
 class call_tensors final : public interlude_guard {
@@ -20,7 +20,7 @@ class call_tensors final : public interlude_guard {
     on_host_ = on_host_ || array.kind != memory_kind::device;
   }
 
-  // Throws a ValueError if the bytes of any have moved.
+  // Throws a ValueError if any tensor's bytes have been freed or moved.
   void check_unmoved() const;
 
   // Call this once the call has passed its checks.
@@ -55,8 +55,8 @@ class call_tensors final : public interlude_guard {
   state& module_;
   const stream_choice& choice_;
   small_vector<entry, 2> tensors_;
-  bool on_host_ = false;               // the CPU may be reading or writing one of them
-  const task_group* outer_ = nullptr;  // belongs to a call in the middle of which this one runs
+  bool on_host_ = false;               // the CPU may be reading or writing a tensor
+  const task_group* outer_ = nullptr;  // of the enclosing call, if this one is nested
 };
 
 }  // namespace devbuf::python

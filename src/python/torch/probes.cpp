@@ -9,7 +9,7 @@
 namespace devbuf::python {
 namespace {
 
-// In every release, the C++ object of a storage or a tensor is at least this long.
+// In every release of PyTorch, a StorageImpl or a TensorImpl is at least this long.
 constexpr std::size_t native_words = 10;
 
 const std::uintptr_t* words_at(address at) noexcept {
@@ -29,7 +29,7 @@ void increment_version(PyObject* tensor) {
   call(torch_native("_increment_version").get(), tuple_of(ref::borrow(tensor)).get());
 }
 
-// The C++ object of a storage or a tensor.
+// The address of a storage's StorageImpl, or of a tensor's TensorImpl.
 address implementation_of(PyObject* object) {
   return to_address(attribute(object, "_cdata").get(), "_cdata");
 }
@@ -47,8 +47,8 @@ std::optional<std::size_t> find_pointer(PyObject* object) {
       implementation_of(object));
 }
 
-// Looks for the one bit that follows the flag on and off. The search goes upwards and stops there,
-// so that it stays inside the object.
+// Finds the one bit of a TensorImpl that follows _set_neg() on and off. The search goes upwards and
+// stops at that bit, so that it stays inside the object.
 void find_negation(PyObject* probe, tensor_layout& layout) {
   constexpr std::uint8_t most_words = 32;
   const std::uintptr_t* const fields = words_at(implementation_of(probe));
@@ -69,8 +69,8 @@ void find_negation(PyObject* probe, tensor_layout& layout) {
   }
 }
 
-// The counter is the one thing that a tensor shares with its detach() and not with its `data`. The
-// version is the number in it that follows each increment. These searches also stop at the find.
+// The version counter is the one pointer that a tensor shares with its detach() and not with its
+// `data`. The version is the number there that follows each increment. Both searches stop early.
 void find_version(PyObject* probe, tensor_layout& layout) {
   constexpr std::uint8_t counter_length = 6;
   const ref detached = call_method(probe, "detach");
@@ -143,7 +143,7 @@ void ignore_refusal() {
     ignore_refusal();
     start.reset();
   }
-  // Only now, since the calls above may have let another thread in.
+  // Publish the results last, since the calls above may have let another thread in.
   pointer_word_ = pointer;
   start_word_ = start;
   size_word_ = size.value_or(0);
@@ -172,7 +172,7 @@ tensor_layout probe_tensor(PyObject* tensor) {
   }
   tensor_layout layout{.has_version = true};
   try {
-    // The caller's modes must neither see the probe nor change what it is.
+    // The caller's PyTorch modes must neither see the probe tensor nor change what it is.
     const torch_scope no_functions("DisableTorchFunction");
     const torch_scope no_dispatch("_DisableTorchDispatch");
     const torch_scope no_transforms("_DisableFuncTorch");
@@ -197,7 +197,7 @@ void raise_version(const held_export& tensor) {
   const tensor_layout& layout = tensor.layout;
   if (!layout.has_version) return;
   if (layout.version_index == 0) return increment_version(tensor.object.get());
-  // The pointers are followed anew each time, since torch.utils.swap_tensors changes the first.
+  // The pointers are followed anew each time, since swap_tensors() replaces the TensorImpl.
   const std::uintptr_t* const fields =
       words_at(words_at(address_of(tensor.object.get()))[layout.pointer_word]);
   // An inference tensor has no counter. In any other, PyTorch's own increments are atomic too.

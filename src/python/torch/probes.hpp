@@ -18,16 +18,16 @@ class storage_layout {
  private:
   void learn(PyObject* storage);
 
-  ref type_;                                 // the storage class that the rest is about
+  ref type_;                                 // the class that the offsets below are for
   std::optional<std::size_t> pointer_word_;  // of the Python object, which points to the C++ one
-  std::optional<std::size_t> start_word_;    // these two are of the C++ object
+  std::optional<std::size_t> start_word_;    // this and size_word_ are in the C++ object
   std::size_t size_word_ = 0;
 };
 
 // Finds the fields of torch.Tensor. An object of another class gets a layout with no version.
 tensor_layout probe_tensor(PyObject* tensor);
 
-// It needs the negation's field to have been found, and does not need the GIL.
+// Reads Tensor.is_neg() without the GIL. `layout.negation_word` must have been found.
 bool is_negated(const tensor_layout& layout, PyObject* tensor) noexcept;
 
 // Autograd compares versions to find that a tensor which it saved has been written since. This
@@ -54,7 +54,7 @@ class torch_scope : immovable {
   ref manager_;
 };
 
-// Empty for the storage of a wrapper subclass, which raises when it is asked for its address.
+// A storage's bytes, from its methods. Empty for a wrapper subclass's, whose data_ptr() raises.
 extent ask_storage(PyObject* storage);
 
 // Clears the exception that is set, unless it is one that must reach the user, such as Ctrl-C.

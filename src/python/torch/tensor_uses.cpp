@@ -13,7 +13,7 @@ bool is_own_stream(const held_export& tensor, int ordinal, consumer user) {
       choice.handle || !choice.known ? choice.handle.value_or(0) : choice.known->backend().handle();
   if (std::max(ours, legacy_handle) != std::max(theirs, legacy_handle)) return false;
   if (!is_default(ours) || choice.ordinal == ordinal) return true;
-  // Without a device, a default handle means that of whichever operand's GPU comes first.
+  // A default stream's handle with no device refers to the GPU of the call's first operand.
   gpu_platform* const gpus = back_ends.gpus_if_started();
   return gpus && gpus->count() == 1;
 }
@@ -73,8 +73,8 @@ void tensor_uses::tell(state& module, std::span<const stream_handle> handles, in
   for (const stream_handle handle : handles) {
     const ref named = torch_stream_for(module, handle, ordinal);
     for (const intrusive_ptr<held_export>& each : tensors_) {
-      // A storage that cannot be resized lives as long as our hold. It may be over memory that the
-      // allocator does not know, as from from_dlpack, and the cudaMallocAsync one would then raise.
+      // A storage that cannot be resized lives as long as our hold. Its memory may be foreign, as
+      // with from_dlpack, and PyTorch's cudaMallocAsync allocator would then raise.
       if (call_method(each->extra.get(), module[word::resizable]).get() != Py_True) continue;
       call_method(tensor_over_storage(module, *each), module[word::record_stream], named.get());
     }
@@ -92,7 +92,7 @@ void tensor_uses::tell_after_call(state& module, const stream_choice& choice) {
   const auto handles = without_gil([&](cancel_token&) {
     const intrusive_ptr<stream> on = choice.resolve_all(never_cancel, ordinal_);
     ordinal = on->home.ordinal;
-    // A download to pageable memory, for one, has left nothing behind.
+    // Some calls, such as a download to pageable memory, leave no work queued.
     const bool over = choice.known && on->idle();
     return on->streams_to_record(!over, on->has_jobs());
   });
@@ -106,7 +106,7 @@ void tensor_uses::tell_during_call(state& module, const stream_choice& choice) {
     ordinal = on->home.ordinal;
     return on->streams_to_record(true, false);
   });
-  // The streams stay the same, and the call ends as soon as it finds that a block was freed.
+  // Once is enough: the streams do not change, and the call ends as soon as a block is freed.
   if (!std::exchange(recorded_during_call_, true)) tell(module, handles, ordinal);
 }
 

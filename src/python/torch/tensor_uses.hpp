@@ -5,15 +5,15 @@
 
 namespace devbuf::python {
 
-// PyTorch's allocator takes it that a freed block was last used on the stream that it belongs to.
-// Of any other stream it must be told, by record_stream(). It then records an event there when the
-// block is freed, which can be at any later time, so we name only streams that are never destroyed.
+// PyTorch's allocator assumes that a freed block was last used on the stream that allocated it,
+// unless record_stream() has named others. It records an event on those when the block is freed,
+// which can be at any later time, so we name only streams that are never destroyed.
 //
-// It is told again by every call, even for a kept Array. The allocator forgets when the block is
-// freed, and a storage that is freed and resized back often gets the same address, which we cannot
-// tell from its never having moved.
+// Every call repeats record_stream(), even for a reused Array. The allocator forgets the streams
+// when the block is freed, and a storage that is freed and resized back often gets the same
+// address, which we cannot tell from its never having moved.
 //
-// This collects one call's tensors. It lives on the calling thread's stack, and needs the GIL.
+// The class collects one call's tensors. It lives on the calling thread's stack, and needs the GIL.
 class tensor_uses {
  public:
   // `even_on_own_stream` is for calls that may become jobs, which run on another stream.
@@ -24,14 +24,14 @@ class tensor_uses {
   bool empty() const noexcept { return tensors_.empty(); }
   bool all_on_own_stream() const noexcept { return !elsewhere_; }
 
-  // Names to the allocator what stream::streams_to_record() gives for `on`, once the work is there.
+  // Calls record_stream() with on.streams_to_record(). They follow the work that `on` has so far.
   void tell_allocator(state& module, stream& on, bool queued, bool in_jobs);
 
-  // The same after a plain call, and after one that failed, whose error it leaves as it is.
+  // tell_allocator() for the end of a plain call. After a failure, the Python error stays set.
   void tell_after_call(state& module, const stream_choice& choice);
   void tell_after_failure(state& module, const stream_choice& choice) noexcept;
 
-  // The same for the work that a call has queued so far.
+  // tell_allocator() for the work that a call has queued so far.
   void tell_during_call(state& module, const stream_choice& choice);
 
  private:
@@ -39,8 +39,8 @@ class tensor_uses {
   void tell(state& module, std::span<const stream_handle> handles, int ordinal);
 
   small_vector<intrusive_ptr<held_export>, 2> tensors_;
-  int ordinal_ = cpu_ordinal;         // of the first
-  int own_stream_gpu_ = cpu_ordinal;  // a GPU whose tensors were found to need nothing
+  int ordinal_ = cpu_ordinal;         // the GPU of the first tensor
+  int own_stream_gpu_ = cpu_ordinal;  // a GPU whose tensors need no record_stream()
   bool elsewhere_ = false;
   bool recorded_during_call_ = false;
 };

@@ -91,7 +91,7 @@ bool watch_storage(state& module, storage_layout& layout, PyObject* tensor, cons
          ") has no bytes of its own, as it is a fake or a wrapper; pass the real tensor inside it");
 }
 
-// Describes a tensor from its attributes, for releases that have no exchange table. Their other
+// Describes a tensor from its attributes, for a PyTorch without DLPack's exchange table. Its other
 // protocols refuse some element types, and mishandle a GPU that is not the current one.
 [[gnu::noinline]] void import_by_attributes(state& module, PyObject* tensor, imported& out) {
   view& array = out.array;
@@ -185,7 +185,7 @@ void adopt_owner(state& module, storage_layout& layout, const type_hints& hints,
   try {
     watch_storage(module, layout, held.object.get(), hints, bytes, held);
   } catch (const python_error&) {
-    ignore_refusal();  // it has no storage, so it is an owner like any other
+    ignore_refusal();  // a tensor with no storage is an owner like any other
   }
 }
 

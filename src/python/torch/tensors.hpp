@@ -1,5 +1,5 @@
-// What a PyTorch tensor needs beyond its protocols. Its export does not keep its bytes, and does
-// not say whether it has any. All of this needs the GIL.
+// What a PyTorch tensor needs beyond its protocols. An export neither keeps a tensor's bytes alive
+// nor says whether there are any. All of this needs the GIL.
 #pragma once
 
 #include "core/ops/held_memory.hpp"
@@ -18,11 +18,11 @@ inline void take_export(ownership& memory, intrusive_ptr<held_export> exported) 
   memory.owner = std::move(exported);
 }
 
-// Fills in the hints that only a tensor's type has.
+// Fills in the type_hints that apply only to PyTorch's tensors.
 void inspect_tensor_type(state& module, PyObject* tensor, type_hints& hints);
 
-// Describes a tensor, and holds and watches its storage. It refuses one whose bytes are absent or
-// are not its values.
+// Describes a tensor, holds its storage, and *watches* that: notes where its address and size are
+// recorded. A tensor whose bytes are absent, or are not its values, is refused.
 void import_tensor(state& module, storage_layout& layout, PyObject* tensor, const type_hints& hints,
                    imported& out);
 

@@ -1,4 +1,4 @@
-// The Array class.
+// The parts of the Array class that its source files share.
 #pragma once
 
 #include "python/objects/memory_object.hpp"
@@ -21,7 +21,7 @@ ref transpose_array(array_object& self, PyObject* arguments);
 ref reshape_array(array_object& self, PyObject* arguments);
 ref reversed_axes(array_object& self);
 
-// Pickling. The first two also serve an Array that is sent as a handle; `strides` may be None.
+// Pickling. stored_type() and read_layout() also serve shared Arrays; `strides` may be None.
 ref stored_type(const view& array);
 void read_layout(view& array, PyObject* type, PyObject* shape, PyObject* strides);
 ref reduce_array(array_object& self, PyObject* protocol);

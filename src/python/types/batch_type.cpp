@@ -1,4 +1,3 @@
-// The Batch class.
 #include "core/ops/batches.hpp"
 #include "core/ops/prepared_batch.hpp"
 #include "python/objects/streams.hpp"
@@ -9,7 +8,7 @@
 namespace devbuf::python {
 namespace {
 
-// A Batch. A run takes references of its own to both members, since another thread may close it.
+// A run takes its own references to the members, since another thread may close the Batch.
 struct batch_object : instance {
   static constexpr cls type_id = cls::batch;
   intrusive_ptr<prepared_batch> prepared;  // null once it is closed
@@ -23,20 +22,20 @@ struct batch_object : instance {
   }
 };
 
-// The Reader of core/ops/batches.hpp for operands that are kept. Describing one orders nothing.
-class keeping_reader {
+// The `Reader` that core/ops/batches.hpp takes, for a Batch. It holds operands, and orders no work.
+class holding_reader {
  public:
-  explicit keeping_reader(state& module) : module_(module) {}
+  explicit holding_reader(state& module) : module_(module) {}
 
   // The result lives as long as this reader. The caller guards the object while it uses that.
   memory_object& hold(role side, PyObject* object) {
     if (const auto ours = as_memory(module_, object); ours && ours->is_plain()) {
-      kept_.push_back(ref::borrow(object));
+      held_.push_back(ref::borrow(object));
       return *ours;
     }
-    // It is a new Array even for one of ours, so that closing a Buffer does not close this.
+    // Make a new Array even over a Buffer, so that closing the Buffer does not affect the Batch.
     auto* const ours =
-        &as<array_object>(kept_.emplace_back(make_array(module_, object, true)).get());
+        &as<array_object>(held_.emplace_back(make_array(module_, object, true)).get());
     ours->locate_gpu();
     ours->checked_owner();
     if (!ours->is_plain())
@@ -46,37 +45,37 @@ class keeping_reader {
 
   void check_unchanged(const request& work) const { check_unmoved(work); }
 
-  // Those that are not plain.
+  // The operands for which is_plain() is false, and which each run must check.
   const ref sources = steal(PyList_New(0));
   const ref destinations = steal(PyList_New(0));
 
  private:
   state& module_;
-  std::vector<ref> kept_;
+  std::vector<ref> held_;
 };
 
-// The List of core/ops/batches.hpp for a keeping_reader.
-struct kept_list {
+// The `List` that core/ops/batches.hpp takes, for a holding_reader.
+struct held_list {
   const item_list& items;
 
   std::size_t size() const noexcept { return items.size(); }
-  void check_unchanged(const keeping_reader& /*reader*/) const { items.compare_with_iterable(); }
+  void check_unchanged(const holding_reader& /*reader*/) const { items.compare_with_iterable(); }
 
-  const view& add_to(request& work, keeping_reader& reader, role side, std::size_t i) const {
+  const view& add_to(request& work, holding_reader& reader, role side, std::size_t i) const {
     try {
       check(park_on_exit(PyErr_CheckSignals));
       const object_guard guard(items[i]);
-      const memory_object& kept = reader.hold(side, items[i]);
-      if (side == role::destination) check_destination(kept.array);
-      work.add(side, kept.array, kept.owner_for_work());
-      return kept.array;
+      const memory_object& held = reader.hold(side, items[i]);
+      if (side == role::destination) check_destination(held.array);
+      work.add(side, held.array, held.owner_for_work());
+      return held.array;
     } catch (...) {
       rethrow_at(items.name(), i);
     }
   }
 };
 
-void add_fill(state& module, prepared_batch& batch, keeping_reader& reader, PyObject* pair) {
+void add_fill(state& module, prepared_batch& batch, holding_reader& reader, PyObject* pair) {
   const bool is_sequence = PyTuple_Check(pair) || PyList_Check(pair);
   const ref both = is_sequence ? steal_from([&] { return PySequence_Tuple(pair); }) : ref();
   if (!both || Py_SIZE(both.get()) != 2) refuse_type("it", "a (dst, value) pair", pair);
@@ -89,7 +88,7 @@ void add_fill(state& module, prepared_batch& batch, keeping_reader& reader, PyOb
   batch.add_fill(dst.array, dst.owner_for_work(), value);
 }
 
-void add_fills(state& module, prepared_batch& batch, keeping_reader& reader, PyObject* fills) {
+void add_fills(state& module, prepared_batch& batch, holding_reader& reader, PyObject* fills) {
   if (!is_iterable(fills)) refuse_type("fills", "an iterable of (dst, value) pairs", fills);
   std::size_t count = 0;
   try {
@@ -109,8 +108,8 @@ ref new_batch(state& module, PyObject* dst_objects, PyObject* src_objects, PyObj
   const item_list dsts(module, dst_objects != Py_None ? dst_objects : nothing.get(), "dsts");
   const item_list srcs(module, src_objects != Py_None ? src_objects : nothing.get(), "srcs");
   request copies(prepared_batch::name, request::form::pairs);
-  keeping_reader reader(module);
-  add_batch(copies, reader, kept_list{dsts}, kept_list{srcs}, casting);
+  holding_reader reader(module);
+  add_batch(copies, reader, held_list{dsts}, held_list{srcs}, casting);
   fresh<batch_object> made(module);
   made->prepared = intrusive_ptr<prepared_batch>::make(std::move(copies));
   if (fills != Py_None) add_fills(module, *made->prepared, reader, fills);
@@ -128,11 +127,11 @@ void run_batch(batch_object& self, PyObject* stream_argument) {
   operand_reader reader(*self.module, choice);
   small_vector<batch_producer, 2> producers;
   for (Py_ssize_t i = 0; i < Py_SIZE(watched.get()); ++i) {
-    auto& kept = as<array_object>(PyList_GetItem(watched.get(), i));
+    auto& held = as<array_object>(PyList_GetItem(watched.get(), i));
     const std::optional<stream_handle> handle =
-        reader.begin_use(i < self.sources ? role::source : role::destination, kept);
-    if (!handle || kept.array.nbytes == 0) continue;
-    const batch_producer found{*handle, kept.array.ordinal};
+        reader.begin_use(i < self.sources ? role::source : role::destination, held);
+    if (!handle || held.array.nbytes == 0) continue;
+    const batch_producer found{*handle, held.array.ordinal};
     if (std::ranges::find(producers, found) == producers.end()) producers.push_back(found);
   }
   reader.run([&](cancel_token& stop) { prepared->run(choice, producers, stop); });

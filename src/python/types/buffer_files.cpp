@@ -85,7 +85,7 @@ ref file_path(memory_object& self) {
 void flush_buffer(buffer_object& self) {
   self.check_open();
   if (!self.file()) return;
-  // It is a copy because another thread may close the Buffer while the GIL is released.
+  // We copy the hold because another thread may close the Buffer while the GIL is released.
   const held_memory memory = self;  // NOLINT(performance-unnecessary-copy-initialization)
   without_gil([&](cancel_token& stop) { flush(memory, stop); });
 }

@@ -30,11 +30,11 @@ ref copy_to(buffer_object& self, PyObject* dst, PyObject* stream_argument) {
 void close_buffer(buffer_object& self, PyObject* stream_argument) {
   const stream_choice choice = read_stream(*self.module, stream_argument);
   if (choice.given() && self.owner) {
-    // It is a copy because another thread may close the Buffer while the GIL is released.
+    // We copy the hold because another thread may close the Buffer while the GIL is released.
     const held_memory memory = self;  // NOLINT(performance-unnecessary-copy-initialization)
     without_gil([&](cancel_token& stop) { memory.hold_until(choice, stop); });
   }
-  // As with Python's files, it is closed even if a write turns out to have failed.
+  // Like Python's files, the Buffer is closed even if a write turns out to have failed.
   std::optional<held_memory> written;
   if (self.file()) written = self;
   self.closed = true;

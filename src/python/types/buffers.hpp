@@ -1,11 +1,11 @@
-// The Buffer class.
+// The parts of the Buffer class that its source files share.
 #pragma once
 
 #include "python/objects/memory_object.hpp"
 
 namespace devbuf::python {
 
-// The ways to make one. `kind` may be None.
+// The ways to make a Buffer. `kind` may be None.
 ref new_buffer(state& module, PyObject* nbytes, PyObject* device_spec, PyObject* kind,
                PyObject* stream_argument, PyObject* shareable, PyObject* can_suspend);
 ref allocate_buffer(state& module, std::size_t size, PyObject* device_spec, PyObject* kind);
@@ -15,8 +15,7 @@ ref pin_buffer(class_state owner_class, PyObject* object);
 ref buffer_from_address(class_state owner_class, PyObject* pointer, PyObject* nbytes,
                         PyObject* owner_object);
 
-// A Buffer over part of C-contiguous memory. The caller must then give it a reference to that
-// memory.
+// A Buffer over part of C-contiguous memory. The caller must then give it a hold on the memory.
 fresh<buffer_object> buffer_over(state& module, const view& whole, std::size_t offset,
                                  std::size_t size);
 

@@ -39,7 +39,7 @@ class completion_buffer final : public ref_counted {
     if (first) eventfd_write(descriptor, 1);
   }
 
-  // Only the oldest few, so that a burst of woken tasks does not hold up the loop's timers.
+  // Gives only the oldest few, so that a burst of woken tasks does not hold up the loop's timers.
   std::vector<message> peek() {
     const std::scoped_lock guard(lock_);
     const auto count = std::ssize(messages_);
@@ -112,8 +112,8 @@ bool watch(completion_queue_object& self, PyObject* key, PyObject* target) {
 
 void cancel_wait(completion_queue_object& self, PyObject* key) { self.cancel(to_size(key, "key")); }
 
-// What acknowledge() needs to know of a wait that has failed. It keeps the job, whose failure is
-// printed if this is dropped first.
+// What acknowledge() needs to know of a wait that has failed. It holds the job, whose failure is
+// printed if nobody acknowledges it.
 struct failed_wait {
   static constexpr const char* capsule_name = "devbuf.failed_wait";
 

@@ -44,8 +44,7 @@ struct completion_queue_object : instance {
 
   intrusive_ptr<completion_handler> handler_for(std::size_t key) const;
 
-  // A completion_buffer. It is counted apart, since the driver may signal it after the loop is
-  // gone.
+  // A completion_buffer, with its own count since the driver may signal it after the loop has gone.
   intrusive_ptr<ref_counted> buffer;
   std::unordered_map<std::size_t, wait> waits;
   std::vector<std::size_t> peeked;  // the keys of the messages that drop() will take

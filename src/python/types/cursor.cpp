@@ -8,7 +8,7 @@
 namespace devbuf::python {
 namespace {
 
-// Its methods guard all but `own`.
+// The object_guard of each method covers every member but `own`, which has its own mutex.
 struct cursor_object : instance {
   static constexpr cls type_id = cls::cursor;
   ref memory;  // an Array
@@ -96,7 +96,7 @@ ref start_method(cursor_object& self, PyObject* queue_argument, PyObject* key, P
   auto* const completion_queue = as_if<completion_queue_object>(*self.module, queue_argument);
   if (!completion_queue) refuse_type("completion_queue", "a CompletionQueue", queue_argument);
   const char* const name = self.writing ? "write" : "read";
-  // An entry of its own, so that errors carry the name of the user's call.
+  // A nested entry(), so that errors carry the name of the user's call.
   return steal(entry(*self.module, name, [&] {
     return start(self, *completion_queue, key, pieces, is_true(exact), name);
   }));

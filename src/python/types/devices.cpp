@@ -13,7 +13,7 @@
 namespace devbuf::python {
 namespace {
 
-// A Device. It never changes once it is made.
+// A Device never changes once it is made.
 struct device_object : instance {
   static constexpr cls type_id = cls::device;
   int ordinal = cpu_ordinal;
@@ -124,7 +124,7 @@ device_choice::device_choice(state& module, PyObject* spec) : given_(spec != Py_
     wish_ = known->ordinal == cpu_ordinal ? wish::cpu : wish::numbered_gpu;
     ordinal_ = known->ordinal;
   } else {
-    // A torch.device has these, and prints as the same kind of name.
+    // A torch.device has `type` and `index`, and prints as a name such as "cuda:1".
     const bool printable = PyUnicode_Check(spec) || (PyIndex_Check(spec) && !PyBool_Check(spec)) ||
                            (optional_attribute(spec, "type") && optional_attribute(spec, "index"));
     if (!printable) refuse_type("a device", "a str, an ordinal or a Device", spec);

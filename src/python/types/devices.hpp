@@ -1,4 +1,4 @@
-// Device, and every `device=` argument.
+// The Device class, and every `device=` argument.
 #pragma once
 
 #include "core/backend/platform.hpp"

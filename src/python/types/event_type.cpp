@@ -1,10 +1,9 @@
-// The Event class.
 #include "python/types/stream_type.hpp"
 
 namespace devbuf::python {
 namespace {
 
-// Returns `ask(cancel token)`, without the GIL. A failure that it raises is not printed later.
+// Returns `ask(cancel token)`, without the GIL. A failure that is raised here is not printed later.
 template <class Ask>
 auto ask_event(const Ask& ask) {
   try {

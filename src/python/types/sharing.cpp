@@ -9,8 +9,8 @@
 namespace devbuf::python {
 namespace {
 
-// What an offer holds. Unlike a Buffer it never unpins as it goes, which could stall the thread
-// that serves the offers. It never changes.
+// What a token or a handle holds. Unlike a Buffer it never unpins as it is freed, which could stall
+// the sharing thread. It never changes.
 struct shared_object : instance {
   static constexpr cls type_id = cls::shared_memory;
   intrusive_ptr<shared_memory> memory;
@@ -58,7 +58,7 @@ buffer_object& whole_from(state& module, PyObject* object, std::size_t offset, s
   return *whole;
 }
 
-// This and shared_array() rebuild what was sent, as a part of `object`, a Buffer of all the memory.
+// Like shared_array(), rebuilds what was sent as a part of `object`, a Buffer of all the memory.
 ref shared_buffer(state& module, PyObject* object, PyObject* offset, PyObject* nbytes,
                   PyObject* readonly, PyObject* first) {
   const std::size_t start = to_size(offset, "offset");
@@ -124,7 +124,7 @@ void stop_sharing(buffer_object& self) {
   } else if (const ref token = self.token) {
     call_method(allocation.get(), "revoke", token.get());
   }
-  // Only now, so that a close() that was interrupted can be repeated.
+  // Clear these last, so that a close() that was interrupted can be repeated.
   self.token = {};
   self.allocation = {};
 }

@@ -1,4 +1,3 @@
-// The Stream class.
 #pragma once
 
 #include "python/objects/streams.hpp"
@@ -8,7 +7,7 @@ namespace devbuf::python {
 // Stream.wrap. `spec` may be None.
 ref wrap_stream(class_state owner_class, PyObject* object, PyObject* spec);
 
-// For the am_await slot of both types.
+// The am_await slot of Stream and of Event.
 PyObject* await_in_asyncio(PyObject* self) noexcept;
 
 }  // namespace devbuf::python
