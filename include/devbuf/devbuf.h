@@ -17,7 +17,7 @@ extern "C" {
 
 #define DEVBUF_ABI_MAJOR 1
 
-/* Each is named for the Python exception that raise_error() makes of it. More may be added. */
+/* A status is named for the Python exception that raise_error() makes of it. More may be added. */
 typedef int32_t devbuf_status;
 enum {
   DEVBUF_OK = 0,
@@ -30,7 +30,7 @@ enum {
   DEVBUF_OS_ERROR = 7 /* only with files; the message ends with the path */
 };
 
-/* Start it as DEVBUF_ERROR_INIT. Only a call that fails writes to it. */
+/* Start a devbuf_error as DEVBUF_ERROR_INIT. Only a call that fails writes to it. */
 typedef struct devbuf_error {
   uint32_t size;
   devbuf_status status;
@@ -53,8 +53,7 @@ enum {
   DEVBUF_ALLOW_FILES = 4  /* also take a file's Buffer or Array, which has no address */
 };
 
-/* The modes of open_file(), which are Python's "r", "r+", "w" and "x", and its uses of the cache.
- */
+/* open_file()'s modes, which are Python's "r", "r+", "w" and "x", and its uses of the cache. */
 enum { DEVBUF_READ = 0, DEVBUF_UPDATE = 1, DEVBUF_REPLACE = 2, DEVBUF_CREATE = 3 };
 enum { DEVBUF_CHOOSE_BY_CACHE = 0, DEVBUF_DIRECT = 1, DEVBUF_THROUGH_CACHE = 2 };
 
@@ -65,7 +64,7 @@ typedef struct devbuf_stream devbuf_stream;
 /* Copies and fills that are checked and planned once. It never changes, so threads may share it. */
 typedef struct devbuf_batch devbuf_batch;
 
-/* Start it as DEVBUF_INFO_INIT; `size` then comes back as the bytes that were filled in. `shape`
+/* Start a devbuf_info as DEVBUF_INFO_INIT; `size` comes back as the bytes filled in. `shape`
  * and `strides` live as long as the devbuf_memory. */
 typedef struct devbuf_info {
   uint32_t size;
@@ -101,7 +100,7 @@ static inline devbuf_piece devbuf_bytes(void* data, ptrdiff_t nbytes) {
   return piece;
 }
 
-/* The same, refused as a destination. */
+/* Like devbuf_bytes(), but refused as a destination. */
 static inline devbuf_piece devbuf_const_bytes(const void* data, ptrdiff_t nbytes) {
   const devbuf_piece piece = {sizeof(devbuf_piece), DEVBUF_CONST_BYTES, NULL, (uintptr_t)data,
                               nbytes};
@@ -179,7 +178,7 @@ struct devbuf_api {
   /* Gives up your hold; null is fine. The memory is freed once queued work and Buffers are done
    * with it. It never blocks: an export is given back a moment later, in the background. */
   void (*release)(devbuf_memory* memory);
-  /* The same, once the work now on `stream`, your own kernels included, is over. Null means
+  /* release(), once the work now on `stream`, your own kernels included, is over. Null means
    * the legacy default stream. If this fails, `memory` is still yours. */
   devbuf_status (*release_after)(devbuf_memory* memory, const devbuf_stream* stream,
                                  devbuf_error* error);
@@ -190,21 +189,21 @@ struct devbuf_api {
    * may be DEVBUF_DEFAULT_DEVICE, which leaves it to the handle or to each call's operands. */
   devbuf_status (*stream_wrap)(void* handle, int32_t device, devbuf_stream** out,
                                devbuf_error* error);
-  /* Null is fine. Queued work goes on. It never blocks. */
+  /* Gives up the stream; null is fine. Queued work goes on. It never blocks. */
   void (*stream_release)(devbuf_stream* stream);
   /* The CUstream, for your own kernels; null on cpu and for a null `stream`. It lives as long as
    * `stream`. This waits for started writes and reads, which your kernels could overtake. */
   devbuf_status (*stream_handle)(const devbuf_stream* stream, void** out, devbuf_error* error);
-  /* Its device. For a null `stream`, this thread's default device. */
+  /* The stream's device. For a null `stream`, this thread's default device. */
   devbuf_status (*stream_device)(const devbuf_stream* stream, int32_t* out, devbuf_error* error);
   /* Puts later work on `stream` behind the work that is now on `earlier`. */
   devbuf_status (*stream_wait)(const devbuf_stream* stream, const devbuf_stream* earlier,
                                devbuf_error* error);
-  /* Sets `*out` to whether all its work is over. */
+  /* Sets `*out` to whether all the stream's work is over. */
   devbuf_status (*stream_done)(const devbuf_stream* stream, int* out, devbuf_error* error);
-  /* Waits for its work so far. Python exports that this work held are released a moment later. */
+  /* Waits for the stream's work so far. Python exports that it held are released soon after. */
   devbuf_status (*stream_synchronize)(const devbuf_stream* stream, devbuf_error* error);
-  /* Calls back once its work so far is over or has failed; never, if this call fails. */
+  /* Calls back once the stream's work so far is over or has failed; never, if this call fails. */
   devbuf_status (*stream_notify)(const devbuf_stream* stream, devbuf_callback callback,
                                  void* context, devbuf_error* error);
 
@@ -216,7 +215,7 @@ struct devbuf_api {
                         const devbuf_stream* stream, devbuf_error* error);
   devbuf_status (*copy)(const devbuf_piece* dst, const devbuf_piece* src,
                         const devbuf_stream* stream, devbuf_error* error);
-  /* For these two, `moved` may be null. */
+  /* For gather() and scatter(), `moved` may be null. */
   devbuf_status (*gather)(const devbuf_piece* dst, const devbuf_piece* srcs, ptrdiff_t count,
                           const devbuf_stream* stream, ptrdiff_t* moved, devbuf_error* error);
   devbuf_status (*scatter)(const devbuf_piece* dsts, ptrdiff_t count, const devbuf_piece* src,
@@ -237,7 +236,7 @@ struct devbuf_api {
                                const devbuf_piece* srcs, ptrdiff_t count,
                                const devbuf_stream* stream, devbuf_callback callback, void* context,
                                devbuf_error* error);
-  /* The same for a scatter from `src`. */
+  /* Like start_write(), but a scatter from `src`. */
   devbuf_status (*start_read)(const devbuf_piece* src, ptrdiff_t* position,
                               const devbuf_piece* dsts, ptrdiff_t count,
                               const devbuf_stream* stream, devbuf_callback callback, void* context,
@@ -265,15 +264,14 @@ struct devbuf_api {
   devbuf_status (*batch_create)(const devbuf_piece* dsts, const devbuf_piece* srcs, ptrdiff_t count,
                                 int cast, const devbuf_piece* filled, const devbuf_piece* patterns,
                                 ptrdiff_t fills, devbuf_batch** out, devbuf_error* error);
-  /* Does it all, in no particular order, on the sources' present contents. It does not wait for
+  /* Runs the batch, in no particular order, on the sources' present contents. It does not wait for
    * their producers: describe() did that once. */
   devbuf_status (*batch_run)(const devbuf_batch* batch, const devbuf_stream* stream,
                              devbuf_error* error);
-  /* Null is fine. Queued runs go on. It never blocks. */
+  /* Gives up the batch; null is fine. Queued runs go on. It never blocks. */
   void (*batch_release)(devbuf_batch* batch);
 
-  /* Sets `*out` to zlib's CRC-32 of the piece's bytes in C order. It waits, also with a `stream`.
-   */
+  /* Sets `*out` to zlib's CRC-32 of the piece's bytes in C order. It waits even on a stream. */
   devbuf_status (*crc32)(const devbuf_piece* src, const devbuf_stream* stream, uint32_t* out,
                          devbuf_error* error);
   /* crc32() of each of `count` pieces. `out` has room for that many numbers. */

@@ -139,7 +139,7 @@ class memory : public detail::owner<devbuf_memory, &devbuf_api::release> {
     return found;
   }
 
-  // For a file.
+  // Waits for devbuf's queued writes to a file, and reports their failure.
   void flush(bool durable = true) const { detail::call(api()->flush, get(), durable ? 1 : 0); }
 
   void release_after(const stream& last_user) {
@@ -147,7 +147,7 @@ class memory : public detail::owner<devbuf_memory, &devbuf_api::release> {
     static_cast<void>(detach());
   }
 
-  // These two need the GIL. The Buffer is a new reference.
+  // make_buffer() and release_now() need the GIL. The Buffer is a new reference.
   [[nodiscard]] PyObject* make_buffer() const {
     return detail::or_throw(api()->make_buffer(api(), get()));
   }
@@ -195,7 +195,7 @@ class library {
   explicit library(const devbuf_api* api) noexcept : api_(api) {}
   const devbuf_api* get() const noexcept { return api_; }
 
-  // These need the GIL.
+  // The methods from load() to stream_from() need the GIL.
   static library load() { return library(detail::or_throw(devbuf_import())); }
   PyObject* raise(const error& problem) const noexcept {
     return api_->raise_error(api_, &problem.details());
@@ -211,7 +211,7 @@ class library {
     return {api_, handle};
   }
 
-  // The rest do not.
+  // The methods from here on do not need the GIL.
   memory allocate(std::ptrdiff_t nbytes, std::int32_t device = DEVBUF_DEFAULT_DEVICE,
                   std::int32_t kind = DEVBUF_DEVICE) const {
     return make<memory>(api_->allocate, nbytes, device, kind);
@@ -240,7 +240,7 @@ class library {
     return make<stream>(api_->stream_wrap, handle, device);
   }
 
-  // With no stream, the calling thread's default.
+  // The stream's device, or with no stream the calling thread's default device.
   std::int32_t device_of(const stream& on = {}) const {
     std::int32_t device = DEVBUF_CPU;
     detail::call(api_->stream_device, on.get(), &device);
