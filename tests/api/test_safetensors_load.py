@@ -11,7 +11,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from devbuf import safetensors
+from devbuf import asarray, safetensors
 from devbuf._checkpoints import loading
 from support import MIB, eventually, output_of, zeros
 from support.checkpoints import encoded, facts, small_model, tensor, write_shards
@@ -124,6 +124,21 @@ def test_load_into_any_memory(path, device, kind):
     dsts["embed.weight"] = typed(np.zeros((12, 50), "f4"), device, kind).T
     assert safetensors.load_into(dsts, path) == ([], [])
     assert facts(dsts) == facts(MODEL)
+
+
+@pytest.mark.parametrize("step", [1, 2, -2])
+def test_raw_bytes_stand_beside_a_tensor_that_converts(tmp_path, device, step):
+    model = {"bytes": np.arange(6, dtype="u1"), "weight": np.arange(3, dtype="f2")}
+    (tmp_path / "a").write_bytes(encoded(model))
+    size = 6 * abs(step)
+    for raw in (memoryview(bytearray(size))[::step], asarray(zeros(size, device))[::step]):
+        dsts = {"bytes": raw, "weight": np.zeros(3, "f4")}
+        safetensors.load_into(dsts, tmp_path / "a", cast=True)
+        assert (raw.tobytes(), dsts["weight"].tolist()) == (bytes(range(6)), [0, 1, 2])
+
+        dsts = blank(model, device) | {"weight": np.zeros(3, "f4")}
+        safetensors.load_into(dsts, model | {"bytes": raw}, cast=True)
+        assert dsts["bytes"].tobytes() == bytes(range(6))
 
 
 def test_slices_and_new_names(path, device):

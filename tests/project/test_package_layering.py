@@ -20,6 +20,7 @@ MAY_IMPORT = {
 # The extras, and the only layers that may import each. The benchmark finds its peers by name.
 EXTRAS = {"torch": {"torch", "transformers"}, "transformers": {"transformers"}, "numpy": set()}
 PRIVATE_NATIVES = {
+    "devbuf._native._as_typed": {"_checkpoints"},
     "devbuf._native._shared_bytes": set(MAY_IMPORT),
     "devbuf._native._tune": {"_cli"},
 }

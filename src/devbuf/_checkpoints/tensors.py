@@ -6,7 +6,8 @@ import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Optional
 
-from devbuf import Array, Buffer, asarray, copy_batch
+from devbuf import Array, asarray, copy_batch
+from devbuf._native import _as_typed
 
 Progress = Optional[Callable[[int, int], object]]
 REFUSALS = (TypeError, ValueError, BufferError)
@@ -82,12 +83,8 @@ class Meter:
 
 
 def _typed(dst: Array, src: Array) -> tuple[Array, ...]:
-    """cast=True refuses raw bytes, so a pair that needs no conversion says that it holds uint8."""
-    if not dst.dtype == src.dtype == "uint8":
-        return dst, src
-    return tuple(
-        Buffer.wrap(it).view("uint8", it.shape) if it.c_contiguous else it for it in (dst, src)
-    )
+    """cast=True refuses raw bytes, so a pair that needs no conversion takes its dtype as a type."""
+    return (_as_typed(dst), _as_typed(src)) if dst.dtype == src.dtype else (dst, src)
 
 
 def label(name: str, source: Array) -> str:
