@@ -48,3 +48,46 @@ def test_mapped_memory_is_open_to_peers(driver, option):
         print(access.value)
     """
     assert output_of(code) == OPEN
+
+
+@pytest.mark.parametrize(
+    "memory",
+    [
+        "c.table.describe(c.API, devbuf.Buffer(8, 0), None, 0)",
+        "c.result_of('allocate', 8, 0, c.KIND_NUMBERS['device'])",
+    ],
+)
+def test_inspect_makes_no_driver_call_for_peers(driver, memory):
+    """inspect() never blocks, so an extension may call it under a lock or in a CUDA callback."""
+    code = f"""
+        import devbuf
+        from support import c_api as c, driver
+        memory = {memory}
+        controls = driver.Controls()
+        with controls.counting("cu") as calls:
+            c.inspect(memory)
+        print(calls["cu"], controls.calls("cuMemPoolSetAccess"))
+    """
+    assert output_of(code) == "0 1"
+
+
+def test_a_close_while_the_pool_is_opened_leaves_no_dangling_export(driver):
+    code = """
+        import ctypes, functools, operator, threading
+        import devbuf
+        buffer, start = devbuf.Buffer(8, 0), threading.Lock()
+        start.acquire()
+        closer = threading.Thread(target=lambda: start.acquire() and buffer.close())
+        closer.start()
+        # No bytecode runs between these, so the closer gets the GIL when the export releases it.
+        sleep_with_gil = functools.partial(ctypes.PyDLL(None).usleep, 100_000)
+        steps = [start.release, sleep_with_gil, buffer.__dlpack__]
+        try:
+            *_, capsule = map(operator.methodcaller("__call__"), steps)
+        except ValueError as problem:
+            print("closed" in str(problem))
+        else:
+            closer.join()
+            print(devbuf.Device(0).stats()["device"]["in_use"] > 0)
+    """
+    assert output_of(code) == "True"

@@ -1,4 +1,3 @@
-// Buffer's and Array's __dlpack__ and __dlpack_device__.
 #include <memory>
 
 #include "python/ops/operand.hpp"
@@ -134,7 +133,8 @@ intrusive_ptr<memory_owner> copy_for(memory_object& self, dl_device where, view&
   copy.data = memory.start;
   copy.measure();
   read_into(self, {&copy, memory.owner});
-  if (memory.owner) prepare_export(copy, *memory.owner);
+  if (memory.owner) memory.owner->note_export();
+  open_to_peers(copy);
   return std::move(memory.owner);
 }
 
