@@ -20,6 +20,7 @@ MAY_IMPORT = {
 # The extras, and the only layers that may import each. The benchmark finds its peers by name.
 EXTRAS = {"torch": {"torch", "transformers"}, "transformers": {"transformers"}, "numpy": set()}
 PRIVATE_NATIVES = {
+    "devbuf._native._as_typed": {"_checkpoints"},
     "devbuf._native._shared_bytes": set(MAY_IMPORT),
     "devbuf._native._tune": {"_cli"},
 }
@@ -38,7 +39,10 @@ def modules():
 
 
 def imports_in(tree):
-    for node in ast.walk(tree):
+    """At run time. The types of the stubs are imported only for type checkers."""
+    guards = [it for it in ast.walk(tree) if isinstance(it, ast.If)]
+    unrun = {node for it in guards if ast.unparse(it.test) == "TYPE_CHECKING" for node in it.body}
+    for node in set(ast.walk(tree)) - unrun:
         if isinstance(node, ast.Import):
             yield from (it.name for it in node.names)
         elif isinstance(node, ast.ImportFrom):

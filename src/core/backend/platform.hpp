@@ -46,13 +46,13 @@ class gpu_platform : immovable {
 // Filled in once, when the module is imported. The four ways to get the GPUs differ in what they do
 // while devbuf has not started the driver.
 struct back_end_table {
-  // The GIL may be held.
+  // Gives the cpu device. The GIL may be held.
   device& (*cpu)();
   // Starts the driver, or throws the reason why it cannot.
   gpu_platform& (*gpus)();
-  // The same, but gives null where there is no driver or no GPU.
+  // Like `gpus`, but gives null where there is no driver or no GPU.
   gpu_platform* (*gpus_if_present)();
-  // Starts nothing, and gives null until then. The GIL may be held.
+  // Gives null until devbuf has started the driver. The GIL may be held.
   gpu_platform* (*gpus_if_started)();
   // Gives null unless another library in this process has started the driver.
   gpu_platform* (*gpus_if_in_use)();
@@ -63,6 +63,13 @@ inline constinit back_end_table back_ends{};
 
 inline device& device_at(int ordinal) {
   return ordinal == cpu_ordinal ? back_ends.cpu() : back_ends.gpus().at(ordinal);
+}
+
+// Allocates device memory on a GPU, and pageable memory on the cpu.
+inline region allocate_temporary(std::size_t size, int ordinal, cancel_token& stop) {
+  const memory_kind kind = ordinal == cpu_ordinal ? memory_kind::pageable : memory_kind::device;
+  auto [start, owner] = device_at(ordinal).allocate(kind, size, stop);
+  return {{start, start + size}, std::move(owner), 0, {static_cast<std::int16_t>(ordinal), kind}};
 }
 
 }  // namespace devbuf

@@ -6,7 +6,8 @@ import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Optional
 
-from devbuf import Array, Buffer, asarray, copy_batch
+from devbuf import Array, asarray, copy_batch
+from devbuf._native import _as_typed
 
 Progress = Optional[Callable[[int, int], object]]
 REFUSALS = (TypeError, ValueError, BufferError)
@@ -25,21 +26,21 @@ def check_progress(progress: object) -> None:
         raise TypeError(f"progress must be callable, not {type(progress).__name__}")
 
 
-def describe(name: str, tensor: object) -> Array:
+def describe(name: str, tensor: Any) -> Array:
     try:
         return asarray(tensor)
     except REFUSALS as problem:
         if getattr(tensor, "is_meta", False):
             raise ValueError(
-                f"tensor {name!r} is on the meta device, and has no bytes; to fill such a model,"
-                " use devbuf.torch.load_into"
+                f"tensor {name!r} is on the meta device, and has no bytes; see 'A model on the"
+                " meta device' in devbuf's guide"
             ) from None
         if type(problem) not in REFUSALS:  # another library's own kind
             raise
         raise type(problem)(f"tensor {name!r}: {str(problem).removeprefix('asarray: ')}") from None
 
 
-def describe_all(tensors: Mapping[str, object]) -> dict[str, Array]:
+def describe_all(tensors: Mapping[str, Any]) -> dict[str, Array]:
     try:
         return dict(zip(tensors, map(asarray, tensors.values())))
     except REFUSALS:  # only the slower way can say which
@@ -82,12 +83,8 @@ class Meter:
 
 
 def _typed(dst: Array, src: Array) -> tuple[Array, ...]:
-    """cast=True refuses raw bytes, so a pair that needs no conversion says that it holds uint8."""
-    if not dst.dtype == src.dtype == "uint8":
-        return dst, src
-    return tuple(
-        Buffer.wrap(it).view("uint8", it.shape) if it.c_contiguous else it for it in (dst, src)
-    )
+    """cast=True refuses raw bytes, so a pair that needs no conversion takes its dtype as a type."""
+    return (_as_typed(dst), _as_typed(src)) if dst.dtype == src.dtype else (dst, src)
 
 
 def label(name: str, source: Array) -> str:

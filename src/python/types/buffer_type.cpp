@@ -30,11 +30,11 @@ ref copy_to(buffer_object& self, PyObject* dst, PyObject* stream_argument) {
 void close_buffer(buffer_object& self, PyObject* stream_argument) {
   const stream_choice choice = read_stream(*self.module, stream_argument);
   if (choice.given() && self.owner) {
-    // It is a copy because another thread may close the Buffer while the GIL is released.
+    // We copy the hold because another thread may close the Buffer while the GIL is released.
     const held_memory memory = self;  // NOLINT(performance-unnecessary-copy-initialization)
     without_gil([&](cancel_token& stop) { memory.hold_until(choice, stop); });
   }
-  // As with Python's files, it is closed even if a write turns out to have failed.
+  // Like Python's files, the Buffer is closed even if a write turns out to have failed.
   std::optional<held_memory> written;
   if (self.file()) written = self;
   self.closed = true;
@@ -110,10 +110,11 @@ PyMethodDef* buffer_methods() noexcept {
           "Gets the memory again, at the same address. A failed call can be repeated.">(),
       def<"Buffer.prefetch($self, /, device=None, *, stream=None)", prefetch_buffer,
           "Moves managed memory to the device. On other kinds it does nothing.">(),
-      def<"Buffer.advise($self, /, *, read_mostly=None, preferred=None)", advise_buffer,
+      def<"Buffer.advise($self, /, *, read_mostly=None, preferred=None, huge_pages=False)",
+          advise_buffer,
           "Tells the driver how managed memory is used. On other kinds it does nothing.\n\n"
           "preferred is the device where it should stay. False takes either advice back, and\n"
-          "None leaves it as it is.">(),
+          "None leaves it as it is. huge_pages asks Linux for those, for new pageable memory.">(),
       def<"Buffer.flush($self, /)", flush_buffer,
           "Waits for devbuf's queued writes to a file, and makes them durable.">(),
       def<"Buffer.fill($self, /, value, *, stream=None)", fill_method,
