@@ -1,7 +1,7 @@
 """Trains with FSDP2, saves in the background, and resumes on any number of ranks.
 
-    torchrun --nproc-per-node 2 resumable_training.py checkpoint --die-at 25
-    torchrun --nproc-per-node 3 resumable_training.py checkpoint
+torchrun --nproc-per-node 2 resumable_training.py checkpoint --die-at 25
+torchrun --nproc-per-node 3 resumable_training.py checkpoint
 """
 
 import argparse

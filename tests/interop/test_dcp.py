@@ -3,6 +3,7 @@
 import copy
 import inspect
 import io
+import itertools
 import os
 import pickle
 import random
@@ -21,7 +22,7 @@ import devbuf
 import devbuf.torch.dcp as ours
 from devbuf.torch import _zips
 from devbuf.torch.dcp import _files, _reader, _writer
-from support import PATIENCE, output_of
+from support import PATIENCE, holding, output_of
 from support.torch_objects import DTYPES, filled, random_view
 
 pytestmark = pytest.mark.filterwarnings(
@@ -99,7 +100,7 @@ def assert_tidy(path, *others):
 
 @pytest.mark.parametrize(("writer", "reader"), [(ours, ours), (ours, dcp), (dcp, ours)])
 def test_every_type_and_layout_goes_each_way(where, tmp_path, writer, reader):
-    save(state := varied(where), tmp_path, writer)
+    save(state := varied(where), tmp_path, writer, per_thread_copy_ahead=0)
     assert_holds(tmp_path, state, reader)
 
 
@@ -130,9 +131,34 @@ def test_items_of_one_shape_cost_one_parse(tmp_path, storage, monkeypatch):
 def test_many_files(where, tmp_path, monkeypatch, single):
     monkeypatch.setattr(_files, "MIN_FILE_BYTES", 100)
     monkeypatch.setattr(_reader, "FILES_AT_ONCE", 5)
-    save(state := weights(where, count=40), tmp_path, single_file_per_rank=single, sync_files=single)
+    save(
+        state := weights(where, count=40), tmp_path, single_file_per_rank=single, sync_files=single
+    )
     assert len(list(tmp_path.glob("*.distcp"))) == (16 if single else 40)
     assert_holds(tmp_path, state)
+
+
+@pytest.mark.parametrize("sync", [True, False])
+@pytest.mark.parametrize("kind", ["device", "pinned"])
+def test_files_are_written_from_a_gpus_memory(gpu, tmp_path, monkeypatch, kind, sync):
+    """PyTorch cannot use the test driver, so these entries hold devbuf's own memory."""
+    monkeypatch.setattr(_files, "MIN_FILE_BYTES", 100)
+    shapes = [(0, 3), (1, 1), (700, 801), *[(9, 10)] * 20]
+    tensors = [torch.rand(it) for it in shapes]
+    place = torch.device(str(gpu) if kind == "device" else "cpu")
+    entries = []
+    for number, it in enumerate(tensors):
+        data = holding(it, gpu, kind).view("float32", it.shape)
+        data = data.transpose((1, 0)) if number % 2 else data
+        entries.append(_files.Entry(number, data, (it.dtype, torch.Size(data.shape)), place))
+    paths = (tmp_path / str(it) for it in itertools.count())
+    places = _files.write_entries(entries, paths, 16, sync)
+    assert sorted(it.key for it in places) == list(range(len(shapes)))
+    for number, file, offset, length in places:
+        stored = io.BytesIO(file.read_bytes()[offset:][:length])
+        expected = tensors[number].T if number % 2 else tensors[number]
+        assert torch.equal(torch.load(stored), expected)
+        assert zipfile.ZipFile(stored).testzip() is None
 
 
 @pytest.mark.parametrize("sync", [True, False])
@@ -221,7 +247,9 @@ def test_encoded_items_go_through_pytorch(tmp_path, storage):
     registry = ExtensionRegistry()
     registry.register(Inverting)
     for seed in range(2):
-        save(state := {**weights(seed=seed), "n": seed}, tmp_path, storage, _extensions=[Inverting()])
+        save(
+            state := {**weights(seed=seed), "n": seed}, tmp_path, storage, _extensions=[Inverting()]
+        )
     assert_holds(tmp_path, state, _extension_registry=registry)
     assert_tidy(tmp_path)
 
@@ -246,7 +274,9 @@ def test_a_folder_of_safetensors_loads_and_is_verified(where, tmp_path):
 def test_a_missing_shard_of_safetensors_is_noticed(tmp_path):
     for row in (0, 2):
         offsets = {"DCP_SHARDING_INFO": f'{{"x": {{"saved_offsets": [{row}]}}}}'}
-        devbuf.safetensors.save({"x": torch.ones(1)}, tmp_path / f"{row}.safetensors", metadata=offsets)
+        devbuf.safetensors.save(
+            {"x": torch.ones(1)}, tmp_path / f"{row}.safetensors", metadata=offsets
+        )
     with pytest.raises(ValueError, match="each element of tensor 'x' once"):
         ours.FileSystemReader(tmp_path).read_metadata()
 
@@ -393,7 +423,10 @@ def test_a_second_save_waits_for_the_first_and_reuses_its_memory(where, tmp_path
     threading.Timer(0.2, writer.go.set).start()
     saves = [
         dcp.async_save(
-            weights(where, seed), storage_writer=writer, checkpoint_id=tmp_path / str(seed), planner=it
+            weights(where, seed),
+            storage_writer=writer,
+            checkpoint_id=tmp_path / str(seed),
+            planner=it,
         )
         for seed, it in enumerate(planners)
     ]

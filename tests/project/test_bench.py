@@ -1,12 +1,15 @@
-"""`python -m devbuf bench`. Only its workings are tested, never its times."""
+"""`python -m devbuf bench` and tools/bench. Only their workings are tested, never their times."""
 
 import json
+import types
 
 import pytest
 
+import devbuf
 from devbuf._cli import cases
 from devbuf._cli.harness import measure
-from support import MIB, holding, output_of, python
+from support import MIB, ROOT, holding, output_of, python
+from support.disk import has_direct_io
 
 
 def test_json_has_every_case_and_names_what_was_skipped(device):
@@ -51,3 +54,34 @@ def test_wrong_bytes_stop_the_run(device):
     sides = {"right": "dst.copy_from(data)", "short": "dst[:-1].copy_from(data[:-1])"}
     with pytest.raises(SystemExit, match="short wrote the wrong bytes"):
         measure(cases.writing("copy", names, sides, names["dst"], data), (), lambda: None)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is", "ignore:Detected an existing checkpoint")
+def test_the_dcp_job_has_each_side_and_drops_one_with_wrong_bytes(
+    where, tmp_path, monkeypatch, capsys
+):
+    torch = pytest.importorskip("torch")
+    monkeypatch.syspath_prepend(ROOT / "tools/bench")
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    monkeypatch.setattr("job_dcp.models", lambda: {"tiny": {"a": (30, 20), "b": (7,)}})
+    from job_dcp import dcp_job
+
+    def sides_of(match):
+        options, device = types.SimpleNamespace(match=match), devbuf.Device(where)
+        peers = types.SimpleNamespace(
+            device=device, names={"torch": torch}, options=options, absent={}
+        )
+        return {it[0].case.removeprefix("dcp, tiny: "): len(it) for it in dcp_job(peers)}
+
+    assert sides_of(".") == {
+        "memory, extra on the host": 4,
+        "load, cached": 2,
+        "save, into the page cache": 2,
+        "durable, sync_files=True": 1 + has_direct_io(tmp_path),
+        "training, a step": 3,
+        "pause, the first": 3,
+        "pause, later ones": 4,
+    }, capsys.readouterr().err
+    monkeypatch.setattr("devbuf.torch._mover.Mover.add", lambda *arguments: None)
+    assert sides_of("load") == {"load, cached": 1}
+    assert "wrong bytes" in capsys.readouterr().err

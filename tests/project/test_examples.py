@@ -15,12 +15,12 @@ import pytest
 
 import devbuf
 from support import KIB, ROOT, holding, noise, zeros
-from support.checkpoints import facts, small_model, tensor
+from support.checkpoints import facts, tensor
 from support.conversions import read, typed
 
-kv_offload, checkpoint, background_save, server, collate = (
+kv_offload, checkpoint, server, collate = (
     types.SimpleNamespace(**runpy.run_path(str(ROOT / f"docs/examples/{name}.py")))
-    for name in ("kv_offload", "checkpoint", "background_save", "server", "collate")
+    for name in ("kv_offload", "checkpoint", "server", "collate")
 )
 
 
@@ -202,18 +202,6 @@ def test_the_loop_over_a_data_loader(where):
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     losses = train(model, optimizer, dataset, where, batch_size=4, workers=0)
     assert len(losses) == 2 and torch.equal(losses[0], first)
-
-
-def test_training_may_go_on_during_a_save(device, tmp_path, monkeypatch):
-    monkeypatch.setenv("DEVBUF_DEVICE", str(device))
-    model = {name: typed(it, device) for name, it in small_model().items()}
-    saver = background_save.Saver(model)
-    saver.save(model, tmp_path / "a")
-    devbuf.fill(model["embed.weight"], 0.0)
-    saver.save(model, tmp_path / "absent" / "b")
-    assert facts(devbuf.safetensors.open(tmp_path / "a")) == facts(small_model())
-    with pytest.raises(FileNotFoundError):
-        saver.wait()
 
 
 def exchange(tmp_path, dsts, *conversations):

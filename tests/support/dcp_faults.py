@@ -36,7 +36,9 @@ def version_in(folder):
 
 
 def assert_tidy(folder):
-    files = {it.relative_path for it in FileSystemReader(folder).read_metadata().storage_data.values()}
+    files = {
+        it.relative_path for it in FileSystemReader(folder).read_metadata().storage_data.values()
+    }
     assert set(os.listdir(folder)) == {*files, ".metadata"}, os.listdir(folder)
 
 

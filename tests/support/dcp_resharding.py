@@ -45,7 +45,9 @@ class Ranks:
         local = whole
         if axis is not None:
             step = -(-whole.shape[axis] // self.size)
-            local = whole[(slice(None),) * axis + (slice(self.rank * step, (self.rank + 1) * step),)]
+            local = whole[
+                (slice(None),) * axis + (slice(self.rank * step, (self.rank + 1) * step),)
+            ]
         return DTensor.from_local(
             local.clone(memory_format=torch.contiguous_format).to(self.device),
             self.mesh,
@@ -97,7 +99,9 @@ def shards_come_back_in_any_split(folder, one, two, three):
                     assert state["rates"] == [0.5, {"betas": (1, 2)}]
     for _ in those_with_me(one):
         dcp_to_torch_save(folder / "ours1", folder / "whole.pt")
-        torch.testing.assert_close(torch.load(folder / "whole.pt")["weights"], wholes(), rtol=0, atol=0)
+        torch.testing.assert_close(
+            torch.load(folder / "whole.pt")["weights"], wholes(), rtol=0, atol=0
+        )
 
 
 class Training:
@@ -212,7 +216,9 @@ def ranks_save_without_collectives(folder, one, two, three):
     for ranks in those_with_me(two):
         for seed in (0, 1):
             ranks.save(shards(ranks, 0, seed), ours.FileSystemWriter(folder), use_collectives=False)
-        assert_same(ranks.load(shards(ranks, 0), ours.FileSystemReader(folder)), shards(ranks, 0, 1))
+        assert_same(
+            ranks.load(shards(ranks, 0), ours.FileSystemReader(folder)), shards(ranks, 0, 1)
+        )
         assert len(list(folder.glob("*.distcp"))) == 2
 
 

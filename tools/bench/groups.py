@@ -5,6 +5,7 @@ import batches
 import calls
 import checksums
 import job_checkpoint
+import job_dcp
 import job_kv
 import job_server
 import job_sharing
@@ -40,6 +41,7 @@ JOBS = {
     "kv": job_kv.kv,
     "checkpoint": job_checkpoint.checkpoint,
     "torch": job_torch.torch_job,
+    "dcp": job_dcp.dcp_job,
     "server": job_server.serving,
     "sharing": job_sharing.sharing,
     "prepared": prepared.prepared,

@@ -76,7 +76,7 @@ def _write(files: list[tuple[list[Entry], Path]], device: torch.device, sync: bo
         for at in range(0, len(files), FILES_PER_TRANSFER):
             # On the default stream, the copies of a background save would hold up training.
             stream = Stream(str(device))
-            transfer = _Transfer(files[at : at + FILES_PER_TRANSFER], device, stream)
+            transfer = _Transfer(files[at : at + FILES_PER_TRANSFER], stream)
             transfers.append(transfer)
             places += transfer.places
         buffers = [it for transfer in transfers for it in transfer.start(stack, sync)]
@@ -90,19 +90,18 @@ def _write(files: list[tuple[list[Entry], Path]], device: torch.device, sync: bo
 class _Transfer:
     """Lays out some files. The frames between their entries are put on the entries' device."""
 
-    def __init__(
-        self, files: list[tuple[list[Entry], Path]], device: torch.device, stream: Stream
-    ) -> None:
+    def __init__(self, files: list[tuple[list[Entry], Path]], stream: Stream) -> None:
         self.stream = stream
         self.places: list[Place] = []
         self._files: dict[Path, list[Array | slice]] = {}  # a slice is one of the frames
         arrays = [it.data for entries, _ in files for it in entries]
         crcs = iter(crc32_batch(arrays, stream=stream))
-        frames = bytearray(ALIGNMENT)  # torch.frombuffer refuses an empty one
+        frames = bytearray()
         with without_collections():
             for entries, path in files:
                 self._files[path] = self._lay_out(entries, path, crcs, frames)
-        self._frames = Buffer.wrap(torch.frombuffer(frames, dtype=torch.uint8).to(device))
+        self._frames = Buffer(len(frames), stream=stream)
+        self._frames.copy_from(frames, stream=stream)
 
     def _lay_out(
         self, entries: list[Entry], path: Path, crcs: Iterator[int], frames: bytearray

@@ -35,9 +35,11 @@ def file_system_for(path: object) -> Any:
     """PyTorch's own, which for a URL is the one on fsspec."""
     if "://" not in str(path):
         return FileSystem()
-    from torch.distributed.checkpoint import _fsspec_filesystem
-
-    return _fsspec_filesystem.FileSystem()
+    try:
+        from torch.distributed.checkpoint.fsspec_filesystem import FsspecReader
+    except ImportError:  # older releases keep that module private
+        from torch.distributed.checkpoint._fsspec_filesystem import FsspecReader
+    return FsspecReader(path).fs
 
 
 def is_local(file_system: object) -> bool:

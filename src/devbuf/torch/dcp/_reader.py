@@ -60,11 +60,11 @@ class FileSystemReader(filesystem.FileSystemReader):  # type: ignore[misc]
 
     @without_collections()
     def read_metadata(self, *args: Any, **kwargs: Any) -> Any:
-        if _folder.is_local(self.fs) and not any(self.path.glob(f"*{_folder.METADATA}")):
-            if files := _hugging_face.files_in(self.path):
-                metadata = _hugging_face.describe_files(self.path, files)
-                metadata.storage_meta.load_id = self.load_id
-                return metadata
+        bare = _folder.is_local(self.fs) and not any(self.path.glob(f"*{_folder.METADATA}"))
+        if bare and (files := _hugging_face.files_in(self.path)):
+            metadata = _hugging_face.describe_files(self.path, files)
+            metadata.storage_meta.load_id = self.load_id
+            return metadata
         # Later releases pass the rank, which earlier ones neither pass nor take.
         return super().read_metadata(*args, **kwargs)
 
@@ -85,7 +85,9 @@ class FileSystemReader(filesystem.FileSystemReader):  # type: ignore[misc]
         names = sorted(wanted)
         for at in range(0, len(names), FILES_AT_ONCE):
             with contextlib.ExitStack() as stack:
-                files = {self._open(it, wanted[it]): wanted[it] for it in names[at:][:FILES_AT_ONCE]}
+                files = {
+                    self._open(it, wanted[it]): wanted[it] for it in names[at:][:FILES_AT_ONCE]
+                }
                 for file in files:
                     stack.enter_context(file.buffer)
                 with kept_intact(files):
@@ -120,9 +122,9 @@ class FileSystemReader(filesystem.FileSystemReader):  # type: ignore[misc]
             with naming(name, stored.path):
                 if item.type is LoadItemType.BYTE_IO and not encoded:
                     self._load_object(item, stored, planner)
-                    continue
-                with _pickles.as_damage():
-                    super().read_data(dataclasses.replace(plan, items=[item]), planner).wait()
+                else:
+                    with _pickles.as_damage():
+                        super().read_data(dataclasses.replace(plan, items=[item]), planner).wait()
         with Mover(batch_bytes=None) as mover:
             if _resolves_in_batches(planner):
                 _fill(reads, planner, mover)
@@ -173,9 +175,11 @@ class FileSystemReader(filesystem.FileSystemReader):  # type: ignore[misc]
 
     def _load_object(self, item: Any, stored: Buffer, planner: Any) -> None:
         """Only the default planner's bytes are known to be a zip of torch.save."""
-        if self.verify and type(planner).load_bytes is DefaultLoadPlanner.load_bytes:
+        zipped = type(planner).load_bytes is DefaultLoadPlanner.load_bytes
+        if zipped and self.verify:
             _pickles.verify_in_file(stored, _zips.read_records(stored))
-        planner.load_bytes(item, io.BytesIO(stored.tobytes()))
+        with _pickles.as_damage() if zipped else contextlib.nullcontext():
+            planner.load_bytes(item, io.BytesIO(stored.tobytes()))
 
 
 def _resolves_in_batches(planner: Any) -> bool:

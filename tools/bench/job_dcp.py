@@ -1,0 +1,281 @@
+"""devbuf.torch.dcp beside PyTorch's storage, on one rank. `--match` picks among the titles
+"dcp, MODEL: PART", as in "Llama.*(load|pause)". The files go in the folder for temporary files.
+"""
+
+import concurrent.futures
+import contextlib
+import gc
+import mmap
+import os
+import re
+import statistics
+import sys
+import tempfile
+import time
+import traceback
+from pathlib import Path
+
+import devbuf
+from devbuf._cli.cases import KIB, MIB, noise
+from devbuf._cli.harness import library_of, summarise
+
+PARTS = "memory", "load", "save", "durable", "training", "pause"
+# Without --match, these take a little over a minute. All of them would take two.
+USUAL = "Llama.*: (?!memory)|6144.*: (memory|load|pause)"
+STAGINGS = "pinned", "device"
+THREADS = 16
+# The disk's own rate is taken from at most this many bytes.
+DISK_BYTES = 4 << 30
+
+
+def models():
+    from checkpoint_files import llama_shapes, many_shapes
+
+    return {
+        "a Llama of 5.1 GB": llama_shapes(3072, 6912, 23),
+        "6144 tensors, 9.7 GB": many_shapes(),
+    }
+
+
+class Model:
+    """Random tensors. Each side is a generator of `(job, value)`, which checks what it did."""
+
+    def __init__(self, folder, shapes, device):
+        import torch
+        import torch.distributed.checkpoint as dcp
+
+        import devbuf.torch.dcp
+
+        self.torch, self.dcp, self.ours = torch, dcp, devbuf.torch.dcp
+        self.folder, self.device, self.on_gpu = Path(folder), device, device != "cpu"
+        options = {"dtype": torch.bfloat16, "device": device}
+        self.state = {name: torch.rand(it, **options) for name, it in shapes.items()}
+        self.loaded = {name: torch.zeros(it, **options) for name, it in shapes.items()}
+        self.nbytes = sum(it.nbytes for it in self.state.values())
+
+    def timed(self, call, *arguments, **options):
+        if self.on_gpu:
+            self.torch.cuda.synchronize()
+        start = time.perf_counter()
+        result = call(*arguments, **options)
+        if self.on_gpu:
+            self.torch.cuda.current_stream().synchronize()
+        return result, time.perf_counter() - start
+
+    def writer(self, sync_files=False, **options):
+        return self.ours.FileSystemWriter(self.folder, sync_files=sync_files, **options)
+
+    def stock_writer(self):
+        options = {"thread_count": 8, "cache_staged_state_dict": self.on_gpu}
+        return self.dcp.FileSystemWriter(self.folder, sync_files=False, **options)
+
+    def load(self, storage):
+        """Returns the seconds that it took, once the folder is known to hold the state."""
+        self.torch._foreach_zero_(list(self.loaded.values()))
+        reader = storage.FileSystemReader(self.folder)
+        seconds = self.timed(self.dcp.load, self.loaded, storage_reader=reader)[1]
+        self.check(self.loaded)
+        return seconds
+
+    def check(self, got):
+        same = [(got[name].to(self.device) == it).all() for name, it in self.state.items()]
+        assert self.torch.stack(same).all(), "wrong bytes"
+
+    def clear(self):
+        """Each save meets an empty folder, and no pages that are still to be written back."""
+        with concurrent.futures.ThreadPoolExecutor(THREADS) as pool:
+            list(pool.map(Path.unlink, filter(Path.is_file, self.folder.iterdir())))
+
+    def loading(self, storage, rounds):
+        self.dcp.save(self.state, storage_writer=self.writer())
+        for _ in range(rounds):
+            yield "cached", self.load(storage)
+
+    def saving(self, job, writer, rounds):
+        for _ in range(rounds):
+            self.clear()
+            yield job, self.timed(self.dcp.save, self.state, storage_writer=writer)[1]
+        self.load(self.ours)
+
+    def disk(self, job):
+        """Direct writes from host memory, scaled to the size of the state."""
+        chunk = mmap.mmap(-1, 8 * MIB)
+        chunk.write(noise(len(chunk)))
+        starts = range(0, min(self.nbytes, DISK_BYTES), len(chunk))
+        size, flags = len(starts) * len(chunk), os.O_WRONLY | os.O_CREAT | os.O_DIRECT
+
+        def write():
+            with open(os.open(self.folder / "direct", flags), "wb", 0) as file:
+                os.posix_fallocate(file.fileno(), 0, size)
+                with concurrent.futures.ThreadPoolExecutor(THREADS) as pool:
+                    written = sum(pool.map(lambda at: os.pwrite(file.fileno(), chunk, at), starts))
+                os.fsync(file.fileno())
+            assert written == size, "a short write"
+
+        yield job, self.timed(write)[1] * self.nbytes / size
+
+    def pausing(self, staging):
+        """The first pause meets empty caches in both allocators, as a process's first does."""
+        if self.on_gpu:
+            self.torch.cuda.empty_cache()
+        devbuf.Device(self.device).trim()
+        with contextlib.closing(self.writer(staging=staging)) as writer:
+            for job in ("the first", "later ones", "later ones"):
+                self.clear()
+                saving, seconds = self.timed(self.dcp.async_save, self.state, storage_writer=writer)
+                saving.result()
+                yield job, seconds
+        self.load(self.ours)
+
+    def stock_pausing(self):
+        """Only the copy is timed, since PyTorch takes many seconds to write it."""
+        writer = self.stock_writer()
+        for job in ("the first", "later ones"):
+            staged, seconds = self.timed(writer.stage, self.state)
+            yield job, seconds
+        self.check(staged)
+
+    def bus(self):
+        size = min(self.nbytes, 256 * MIB)
+        src, dst = (devbuf.Buffer(size, self.device, kind=it) for it in ("device", "pinned"))
+        seconds = min(self.timed(dst.copy_from, src)[1] for _ in range(5))
+        yield "later ones", seconds * self.nbytes / size
+
+    def training(self, staging):
+        """The mean step while a durable save is written, or with no staging while none is. On a
+        GPU a step is of about 50 TFLOP, and ends by reading its loss."""
+        torch = self.torch
+        width, rows = (4096, 32768) if self.on_gpu else (8, 8)
+        options = {"dtype": torch.bfloat16, "device": self.device}
+        layers = [torch.nn.Linear(width, width, **options) for _ in range(16)]
+        model, batch = torch.nn.Sequential(*layers), torch.rand(rows, width, **options)
+        optimizer = torch.optim.AdamW(model.parameters(), 1e-6, fused=self.on_gpu)
+
+        def step():
+            loss = model(batch).square().mean()
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            return loss.item()
+
+        for _ in range(3):
+            step()
+        if staging is None:
+            yield "a step", statistics.mean(self.timed(step)[1] for _ in range(10))
+            return
+        with contextlib.closing(self.writer(True, staging=staging)) as writer:
+            saving, steps = self.dcp.async_save(self.state, storage_writer=writer), 0
+            start = time.perf_counter()
+            while not (steps and saving.done()):
+                step()
+                steps += 1
+            yield "a step", (time.perf_counter() - start) / steps
+            saving.result()
+        self.load(self.ours)
+
+    def host_bytes(self):
+        resident = re.search(r"RssAnon:\s*(\d+)", Path("/proc/self/status").read_text())
+        staging = devbuf.Device(self.device).stats()["staging"]
+        return int(resident[1]) * KIB + staging["in_use"] + staging["cached"]
+
+    def memory(self, start):
+        """The most that the host holds while the Future that `start` returns is running."""
+        gc.collect()
+        devbuf.Device(self.device).trim()
+        running = start()
+        seen = [self.host_bytes()]
+        while concurrent.futures.wait([running], 0.002).not_done:
+            seen.append(self.host_bytes())
+        running.result()
+        yield "extra on the host", max(1, max(*seen, self.host_bytes()) - seen[0]) / MIB
+
+    def memory_of_save(self, staging=None):
+        with contextlib.ExitStack() as stack:
+            writer = self.writer(staging=staging or "pinned")
+            stack.callback(writer.close)
+            if staging:  # the count starts once the copy is made
+                yield from self.memory(
+                    lambda: self.dcp.async_save(self.state, storage_writer=writer)
+                )
+            else:
+                yield from self.memory_of(self.dcp.save, self.state, storage_writer=writer)
+        self.load(self.ours)
+
+    def memory_of_load(self):
+        self.dcp.save(self.state, storage_writer=self.writer())
+        reader = self.ours.FileSystemReader(self.folder)
+        yield from self.memory_of(self.dcp.load, self.loaded, storage_reader=reader)
+        self.check(self.loaded)
+
+    def memory_of(self, call, *arguments, **options):
+        with concurrent.futures.ThreadPoolExecutor(1) as pool:
+            yield from self.memory(lambda: pool.submit(call, *arguments, **options))
+
+    def parts(self):
+        """Memory comes first, before the heap has grown. PyTorch's own calls take seconds, so they
+        get one sample each."""
+        cached, durable = "into the page cache", "sync_files=True"
+        return {
+            "memory": {
+                "devbuf load": self.memory_of_load(),
+                "devbuf save": self.memory_of_save(),
+                **{f"devbuf async_save, {it}": self.memory_of_save(it) for it in STAGINGS},
+            },
+            "load": {
+                "devbuf, verified": self.loading(self.ours, 3),
+                "PyTorch": self.loading(self.dcp, 1),
+            },
+            "save": {
+                "devbuf": self.saving(cached, self.writer(), 2),
+                "PyTorch, 8 threads": self.saving(cached, self.stock_writer(), 1),
+            },
+            "durable": {
+                "devbuf": self.saving(durable, self.writer(True), 1),
+                "the disk, by direct writes": self.disk(durable),
+            },
+            "training": {
+                "no save": self.training(None),
+                **{f"devbuf, {it}": self.training(it) for it in STAGINGS},
+            },
+            # This comes last, since PyTorch never gives its pinned memory back.
+            "pause": {
+                **{f"devbuf, {it}": self.pausing(it) for it in STAGINGS},
+                "the bus": self.bus(),
+                "PyTorch, cached and pinned": self.stock_pausing(),
+            },
+        }
+
+
+def part_cases(title, model, sides, **units):
+    """A side that fails, or that moves wrong bytes, is left out."""
+    table = {}
+    for side, values in sides.items():
+        try:
+            for job, value in list(values):
+                table.setdefault(job, {}).setdefault(side, []).extend([value] * 2)
+        except (Exception, model.dcp.CheckpointException):
+            print(f"skipped {side} in {title}: {traceback.format_exc()}", file=sys.stderr)
+        model.clear()
+    return [summarise(f"{title}, {job}", samples, **units) for job, samples in table.items()]
+
+
+def model_cases(title, shapes, device, parts, absent):
+    with tempfile.TemporaryDirectory() as folder:
+        model = Model(folder, shapes, device)
+        for part, sides in model.parts().items():
+            if part in parts:
+                sides = {side: it for side, it in sides.items() if library_of(side) not in absent}
+                units = {"unit": "MiB"} if part == "memory" else {}
+                nbytes = 0 if part in ("memory", "training") else model.nbytes
+                yield from part_cases(f"{title}: {part}", model, sides, nbytes=nbytes, **units)
+
+
+def dcp_job(peers):
+    device, cuda = str(peers.device), peers.names["torch"].cuda
+    match = peers.options.match or USUAL
+    # Most programs train on the default stream, which is also that of a background save's thread.
+    with cuda.stream(cuda.default_stream()) if peers.device.is_cuda else contextlib.nullcontext():
+        for name, shapes in models().items():
+            title = f"dcp, {name}"
+            if parts := [it for it in PARTS if re.search(match, f"{title}: {it}")]:
+                yield from model_cases(title, shapes, device, parts, peers.absent)
