@@ -49,9 +49,10 @@ class Model:
         self.torch, self.dcp, self.ours = torch, dcp, devbuf.torch.dcp
         self.folder, self.device, self.on_gpu = Path(folder), device, device != "cpu"
         options = {"dtype": torch.bfloat16, "device": device}
-        self.state = {name: torch.rand(it, **options) for name, it in shapes.items()}
-        self.loaded = {name: torch.zeros(it, **options) for name, it in shapes.items()}
-        self.nbytes = sum(it.nbytes for it in self.state.values())
+        self.tensors = {name: torch.rand(it, **options) for name, it in shapes.items()}
+        self.state = {"model": self.tensors}
+        self.loaded = {"model": {name: torch.zeros(it, **options) for name, it in shapes.items()}}
+        self.nbytes = sum(it.nbytes for it in self.tensors.values())
 
     def timed(self, call, *arguments, **options):
         if self.on_gpu:
@@ -71,14 +72,14 @@ class Model:
 
     def load(self, storage):
         """Returns the seconds that it took, once the folder is known to hold the state."""
-        self.torch._foreach_zero_(list(self.loaded.values()))
+        self.torch._foreach_zero_(list(self.loaded["model"].values()))
         reader = storage.FileSystemReader(self.folder)
         seconds = self.timed(self.dcp.load, self.loaded, storage_reader=reader)[1]
         self.check(self.loaded)
         return seconds
 
     def check(self, got):
-        same = [(got[name].to(self.device) == it).all() for name, it in self.state.items()]
+        same = [(got["model"][k].to(self.device) == it).all() for k, it in self.tensors.items()]
         assert self.torch.stack(same).all(), "wrong bytes"
 
     def clear(self):
