@@ -1,0 +1,222 @@
+"""Makes transformers' own from_pretrained and save_pretrained move their bytes through devbuf.
+
+transformers has no public way to do that, so this file replaces a few of its private functions.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib
+import inspect
+import os
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import transformers
+
+from devbuf import safetensors
+from devbuf._checkpoints.drafts import sync_folder
+from devbuf._checkpoints.tensors import REFUSALS
+from devbuf._pretrained import Reader, Request
+from devbuf.torch._tensors import has_plain_bytes
+
+__all__ = ["enabled"]
+
+_Function = Callable[..., Any]
+
+
+class _Load(NamedTuple):
+    reader: Reader
+    copies: dict[int, tuple[Any, Any]]  # by its id, each converter and its latest copy
+
+
+_current: ContextVar[_Load | None] = ContextVar("devbuf.transformers", default=None)
+_lock = threading.RLock()
+_blocks: dict[object, bool] = {}  # the `verify` of each open block, the latest last
+_installed = contextlib.ExitStack()
+
+
+@contextlib.contextmanager
+def enabled(*, verify: bool = True) -> Iterator[None]:
+    """Within the block, from_pretrained and save_pretrained go through devbuf, on every thread.
+
+    Their results are transformers' own. With `verify`, each tensor that devbuf reads whole and
+    does not convert must match its CRC-32, if the file has one.
+
+        with devbuf.transformers.enabled():
+            model = AutoModelForCausalLM.from_pretrained("openai-community/gpt2", device_map="cuda")
+    """
+    block = object()
+    try:
+        with _lock:
+            _blocks[block] = verify
+            if len(_blocks) == 1:
+                _install()
+        yield
+    finally:
+        with _lock:
+            _blocks.pop(block, None)
+            if not _blocks:
+                _installed.close()
+
+
+def _load_pretrained_model(stock: _Function, *args: Any, **options: Any) -> Any:
+    """Spans the reading of one checkpoint, which is a model's or an adapter's."""
+    given = inspect.signature(stock).bind(*args, **options).arguments
+    with _lock:
+        verify = next(reversed(_blocks.values()), None)
+    load = None
+    with contextlib.ExitStack() as stack:
+        if verify is not None and given["state_dict"] is None and given["checkpoint_files"]:
+            # The hooks must outlast this load, even if another thread leaves the last block.
+            stack.enter_context(enabled(verify=verify))
+            load = _Load(stack.enter_context(Reader(given["checkpoint_files"], verify)), {})
+        stack.callback(_current.reset, _current.set(load))
+        return stock(*args, **options)
+
+
+def _spawn_materialize(
+    stock: _Function,
+    thread_pool: object,
+    tensor: object,
+    device: object = None,
+    dtype: torch.dtype | None = None,
+    **options: Any,
+) -> Any:
+    """Learns a tensor's device and type. Without a pool, the stock function returns a callable."""
+    load = _current.get()
+    known = options.keys() <= {"sharding_op", "tensor_idx"}
+    if not (load and known and (where := load.reader.device_for(tensor, device))):
+        return stock(thread_pool, tensor, device, dtype, **options)
+    load.reader.frugal = thread_pool is None
+    shard = None
+    if (sharding := options.get("sharding_op")) is not None:
+        index = options.get("tensor_idx")
+        shard = functools.partial(sharding.shard_tensor, tensor_idx=index, dtype=dtype)
+    fallback = stock(None, tensor, device, dtype, **options)
+    return Request(load.reader, fallback, tensor, where, dtype, shard)
+
+
+def _add_tensor(
+    stock: _Function, self: Any, target_key: str, source_key: str, source_pattern: str, future: Any
+) -> Any:
+    """Learns a tensor's name, and the parameter that it is for."""
+    if type(future) is Request:
+        future.reader.plan(future, source_key, self, source_pattern, hasattr(self, "operations"))
+    return stock(self, target_key, source_key, source_pattern, future)
+
+
+def _deepcopy(stock: _Function, x: Any, *args: Any, **options: Any) -> Any:
+    """Offers the latest copy of a converter again, if no tensor was added to it.
+
+    transformers copies a converter for each tensor of each expert, and keeps one copy for each
+    parameter. Making the others takes longer than reading the model.
+    """
+    load = _current.get()
+    if not load or args or options or not hasattr(x, "layer_targets"):
+        return stock(x, *args, **options)
+    _, copy = load.copies.get(id(x), (None, None))
+    if copy is None or copy.layer_targets or copy.collected_tensors:
+        load.copies[id(x)] = x, (copy := stock(x))
+    return copy
+
+
+def _safe_save_file(
+    stock: _Function, tensors: dict[str, Any], filename: str, metadata: Any = None, **options: Any
+) -> None:
+    if not options and all(map(has_plain_bytes, tensors.values())):
+        # A refusal has changed nothing. The stock code then saves the file, or gives its own error.
+        with contextlib.suppress(*REFUSALS):
+            return safetensors.save(tensors, filename, metadata=metadata)
+    stock(tensors, filename, metadata=metadata, **options)
+    _sync([Path(filename)])
+
+
+def _save_pretrained(
+    stock: _Function, self: object, save_directory: str, *args: Any, **options: Any
+) -> Any:
+    """Durable weights are of no use without their index and their configuration."""
+    result = stock(self, save_directory, *args, **options)
+    folder = Path(save_directory).absolute()
+    _sync([*folder.glob("*config.json"), *folder.glob("*.index*.json")])
+    with contextlib.suppress(PermissionError, FileNotFoundError):
+        sync_folder(folder.parent)  # the folder may be new
+    return result
+
+
+def _sync(files: list[Path]) -> None:
+    """They are all in one folder."""
+    for path in filter(Path.is_file, files):
+        with path.open("rb") as file:
+            os.fsync(file.fileno())
+    if files:
+        sync_folder(files[0].parent)
+
+
+# Each function that we replace, its replacement, and the parameters that we rely on.
+_HOOKS: dict[str, tuple[_Function, str]] = {
+    "modeling_utils.PreTrainedModel._load_pretrained_model": (
+        _load_pretrained_model,
+        "model state_dict checkpoint_files",
+    ),
+    "core_model_loading.spawn_materialize": (_spawn_materialize, "thread_pool tensor device dtype"),
+    "core_model_loading.WeightTransform.add_tensor": (
+        _add_tensor,
+        "self target_key source_key source_pattern future",
+    ),
+    "core_model_loading.deepcopy": (_deepcopy, "x"),
+    "modeling_utils.safe_save_file": (_safe_save_file, "tensors filename metadata"),
+    "modeling_utils.PreTrainedModel.save_pretrained": (_save_pretrained, "self save_directory"),
+}
+
+
+def _install() -> None:
+    """Installs all the hooks, or none."""
+    places = {path: _find(path, parameters.split()) for path, (_, parameters) in _HOOKS.items()}
+    for path, place in places.items():
+        if place is None:
+            return _warn_once(path)
+    for (hook, _), (owner, name) in zip(_HOOKS.values(), filter(None, places.values())):
+        stock = vars(owner)[name]
+        _installed.callback(setattr, owner, name, stock)
+        setattr(owner, name, _wrap(stock, hook))
+
+
+def _find(path: str, parameters: list[str]) -> tuple[Any, str] | None:
+    """The module or class that has the function, and its name there, if it is as we expect."""
+    module, *classes, name = path.split(".")
+    try:
+        start: Any = importlib.import_module(f"transformers.{module}")
+        owner = functools.reduce(getattr, classes, start)
+        found = list(inspect.signature(getattr(owner, name)).parameters)
+    except (ModuleNotFoundError, AttributeError, TypeError):
+        return None
+    return (owner, name) if name in vars(owner) and found[: len(parameters)] == parameters else None
+
+
+def _wrap(stock: Any, hook: _Function) -> Any:
+    if isinstance(stock, (staticmethod, classmethod)):
+        return type(stock)(_wrap(stock.__func__, hook))
+
+    @functools.wraps(stock)
+    def wrapper(*args: Any, **options: Any) -> Any:
+        return hook(stock, *args, **options)
+
+    return wrapper
+
+
+@functools.cache
+def _warn_once(path: str) -> None:
+    warnings.warn(
+        f"transformers {transformers.__version__} has no {path} of the form that devbuf needs, so"
+        " it loads and saves without devbuf; upgrade devbuf, or install a release of transformers"
+        " that devbuf's manual lists",
+        RuntimeWarning,
+        stacklevel=5,
+    )
