@@ -8,15 +8,12 @@
 namespace devbuf {
 namespace {
 
-// Gives the planner device memory, or for the cpu pageable memory.
 class allocated_temporaries final : public temporary_source {
  public:
   explicit allocated_temporaries(cancel_token& stop) noexcept : stop_(stop) {}
 
   region take(std::size_t size, int ordinal) override {
-    const memory_kind kind = ordinal == cpu_ordinal ? memory_kind::pageable : memory_kind::device;
-    auto [start, owner] = device_at(ordinal).allocate(kind, size, stop_);
-    return {{start, start + size}, std::move(owner), 0, {static_cast<std::int16_t>(ordinal), kind}};
+    return allocate_temporary(size, ordinal, stop_);
   }
 
  private:
@@ -73,9 +70,8 @@ void busy_streams::sweep() noexcept {
   collect();
   const std::scoped_lock guard(lock_);
   list_.remove_if([](tracked_queue& each) {
-    // A call adds its holds and then reads the flag; we clear the flag and then look for holds.
-    // Both take the hold queue's lock in between, so either the call enlists again or we see its
-    // holds.
+    // A call adds its holds and then reads `enlisted_`; we clear that and then look for holds. Both
+    // take the hold queue's lock in between, so either the call enlists again or we see its holds.
     each.enlisted_ = false;
     if (!each.holds_.empty_under_lock() || !each.idle()) {
       each.enlisted_ = true;
@@ -112,7 +108,7 @@ template <class Source>
   after_holds(seen, fenced);
 }
 
-// The rare half of add_holds().
+// The rare half of after_holds().
 [[gnu::noinline]] void tracked_queue::collect_and_fence(position seen, bool fenced) {
   if (!enlisted_.load(std::memory_order_relaxed)) busy_streams::enlist(*this);
   const bool due = seen >= next_collection_.load(std::memory_order_relaxed);
@@ -124,7 +120,7 @@ template <class Source>
 }
 
 // Pageable regions and files need no hold, since the call has finished with them.
-void tracked_queue::hold_operands(request& work, bool may_take_lists) {
+void tracked_queue::hold_operands(request& work, bool may_take_lists, bool shares) {
   const std::size_t count = work.dsts.size() + work.srcs.size();
   // If there is no memory for the batch_hold, the regions are held one by one.
   auto batch = intrusive_ptr<batch_hold>::adopt(
@@ -140,15 +136,16 @@ void tracked_queue::hold_operands(request& work, bool may_take_lists) {
     // One position now stands for many regions, so counting positions would collect too rarely.
     next_collection_.store(0, std::memory_order_relaxed);
   }
+  const auto take = [shares](auto& owner) { return shares ? owner : std::move(owner); };
   add_holds((batch ? 1 : count) + work.temporaries.size(), [&](auto add) {
     if (batch) add(std::move(batch), extent{});
     work.for_each_region([&](region& part) {
-      if (gpu_can_reach(part.at.kind)) add(std::move(part.owner), part.span);
+      if (gpu_can_reach(part.at.kind)) add(take(part.owner), part.span);
     });
   });
 }
 
-// Takes the holds on the staging that the file transfers leased, after an error too.
+// Runs a plan that has files, and takes holds on the staging that it leased, after an error too.
 bool tracked_queue::run_with_files(const request& work, plan& pieces, const execution& how,
                                    manner way) {
   intrusive_ptr<side_stream> side;
@@ -195,7 +192,8 @@ void tracked_queue::run(request& work, cancel_token& stop, manner way) {
       queued = work.touches_file() ? run_with_files(work, pieces, how, way)
                                    : backend_->executor.execute(*this, pieces, how);
     } catch (...) {
-      hold_operands(work, way != manner::for_job);
+      // A job keeps its references too, since its memory must outlive the listing of its failure.
+      hold_operands(work, way != manner::for_job, way == manner::for_job);
       throw;
     }
     if (queued) hold_operands(work, way != manner::for_job);
@@ -256,7 +254,7 @@ void tracked_queue::record_fence() {
 void tracked_queue::make_external() {
   const std::scoped_lock guard(fencing_);
   external_ = true;
-  // A call adds its holds and then reads the flag. Taking the hold queue's lock here means that
+  // A call adds its holds and then reads `external_`. Taking the hold queue's lock here means that
   // either it sees the flag or we see its holds, however the processor orders memory.
   if (!holds_.empty_under_lock()) record_fence();
 }
