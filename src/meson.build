@@ -263,11 +263,13 @@ python.install_sources(
   'devbuf/torch/_mover.py',
   'devbuf/torch/_pickles.py',
   'devbuf/torch/_placeholders.py',
+  'devbuf/torch/_pretrained.py',
   'devbuf/torch/_save.py',
   'devbuf/torch/_sources.py',
   'devbuf/torch/_survey.py',
   'devbuf/torch/_tensors.py',
   'devbuf/torch/_to.py',
   'devbuf/torch/_zips.py',
+  'devbuf/transformers.py',
   preserve_path: true,
 )

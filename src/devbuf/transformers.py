@@ -23,7 +23,7 @@ import transformers
 from devbuf import safetensors
 from devbuf._checkpoints.drafts import sync_folder
 from devbuf._checkpoints.tensors import REFUSALS
-from devbuf._pretrained import Reader, Request
+from devbuf.torch._pretrained import Reader, Request
 from devbuf.torch._tensors import has_plain_bytes
 
 __all__ = ["enabled"]

@@ -26,8 +26,7 @@ import safetensors.torch
 from transformers import AutoModel, AutoModelForCausalLM, core_model_loading, modeling_utils
 
 import devbuf.transformers
-from devbuf import _pretrained
-from devbuf.torch import _mover
+from devbuf.torch import _mover, _pretrained
 from devbuf.transformers import enabled
 from support.torch_objects import facts, flip_a_bit_of
 
@@ -281,6 +280,7 @@ def test_two_gpus(saved, compare, real_gpu, second_gpu):
 
 
 def test_a_pipeline(saved, compare, where):
+    pytest.importorskip("PIL")
     options = {"image_processor": object(), "device_map": where}
     task = functools.partial(transformers.pipeline, "image-classification", str(saved("vit")))
     assert compare(lambda: task(**options).model, run=False) == stored_bytes(saved("vit"))
@@ -319,6 +319,7 @@ def test_a_rank_reads_only_its_slices(saved, compare, monkeypatch, kind, experts
     from torch.distributed.device_mesh import init_device_mesh
     from transformers.distributed import DistributedConfig
 
+    folder = saved(kind)  # only the first rank would save it
     for name, value in {"RANK": "1", "LOCAL_RANK": "0", "WORLD_SIZE": "2"}.items():
         monkeypatch.setenv(name, value)
     torch.distributed.init_process_group("fake", rank=1, world_size=2, store=fake.FakeStore())
@@ -328,10 +329,9 @@ def test_a_rank_reads_only_its_slices(saved, compare, monkeypatch, kind, experts
         def load():
             config = DistributedConfig(tp_size=2, enable_expert_parallel=bool(experts))
             options = {"distributed_config": config, "device_mesh": mesh}
-            return auto(kind).from_pretrained(saved(kind), dtype=torch.bfloat16, **options)
+            return auto(kind).from_pretrained(folder, dtype=torch.bfloat16, **options)
 
-        print(compare(load, run=False) / stored_bytes(saved(kind)))
-        assert 0.5 <= compare(load, run=False) / stored_bytes(saved(kind)) < 0.9
+        assert 0.5 <= compare(load, run=False) / stored_bytes(folder) < 0.9
     finally:
         torch.distributed.destroy_process_group()
 

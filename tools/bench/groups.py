@@ -9,6 +9,7 @@ import job_kv
 import job_server
 import job_sharing
 import job_torch
+import job_transformers
 import layouts
 import messages
 import pending
@@ -40,6 +41,7 @@ JOBS = {
     "kv": job_kv.kv,
     "checkpoint": job_checkpoint.checkpoint,
     "torch": job_torch.torch_job,
+    "transformers": job_transformers.transformers_job,
     "server": job_server.serving,
     "sharing": job_sharing.sharing,
     "prepared": prepared.prepared,

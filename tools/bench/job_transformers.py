@@ -53,7 +53,7 @@ class Loader:
         self.auto = transformers.AutoModelForCausalLM
         transformers.logging.disable_progress_bar()
         if not self.on_gpu:
-            devbuf._pretrained.DEVICE_TYPES = ("cpu",)
+            devbuf.torch._pretrained.DEVICE_TYPES = ("cpu",)
         torch.ones(1, device=device).item()
 
     def timed(self, side, call):

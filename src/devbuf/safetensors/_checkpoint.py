@@ -122,10 +122,11 @@ def stored_in(source: Source) -> Stored:
 
 
 def _read_file(file: HeldFile) -> tuple[dict[str, Array], dict[str, str]]:
-    file.checksums = functools.cache(functools.partial(_header.read_checksums, file.buffer))
     try:
         check_finished(file.path)
-        return _header.read(file.buffer)
+        tensors, metadata, crcs = _header.read(file.buffer)
     except ValueError as problem:
         file.buffer.close()  # a traceback would keep it open
         raise ValueError(f"{file.path}: {problem}") from None
+    file.checksums = functools.cache(functools.partial(_header.checked, file.buffer, crcs))
+    return tensors, metadata

@@ -72,8 +72,8 @@ _Entry = tuple[int, int, str, str, list[int]]  # begin, end, name, dtype, shape
 
 
 @_without_collections()
-def read(file: Buffer) -> tuple[dict[str, Array], dict[str, str]]:
-    """The tensors in the order of their bytes, and the metadata."""
+def read(file: Buffer) -> tuple[dict[str, Array], dict[str, str], dict[str, Any]]:
+    """The tensors in the order of their bytes, the metadata, and the "crc32" fields as found."""
     start = 8 + _header_length(file)
     header = parse_json(file[8:start].tobytes())
     stored = header.pop(METADATA, None)
@@ -96,18 +96,11 @@ def read(file: Buffer) -> tuple[dict[str, Array], dict[str, str]]:
             tensors[name] = data[begin:end].view(dtype, shape)
     except (ValueError, OverflowError):  # only an empty tensor can get this far
         raise ValueError(f"tensor {name!r}: its shape is too large") from None
-    return tensors, metadata
+    return tensors, metadata, {name: it["crc32"] for name, it in header.items() if "crc32" in it}
 
 
-@_without_collections()
-def read_checksums(file: Buffer) -> dict[str, int]:
-    """The CRC-32 of each tensor that has one, from a header that read() has accepted."""
-    text = file[8 : 8 + _header_length(file)].tobytes()
-    if b'"crc32"' not in text:
-        return {}
-    header = json.loads(text)
-    header.pop(METADATA, None)
-    crcs = {name: entry["crc32"] for name, entry in header.items() if "crc32" in entry}
+def checked(file: Buffer, crcs: dict[str, Any]) -> dict[str, int]:
+    """Refuses a "crc32" field that is no CRC-32. A load that does not verify ignores them all."""
     for name, crc in crcs.items():
         if type(crc) is not int or crc >> 32:
             raise ValueError(

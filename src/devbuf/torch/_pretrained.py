@@ -211,7 +211,8 @@ def _leaving_no_cache(device: Device) -> Iterator[None]:
     """Conversions and checksums use GPU memory that devbuf would keep, and the model may need."""
 
     def cached() -> int:
-        return sum(device.stats()[kind]["cached"] for kind in ("device", "scratch"))
+        stats = device.stats()
+        return stats["device"]["cached"] + stats["scratch"]["cached"]
 
     before = cached()
     try:
@@ -225,7 +226,9 @@ def _shape_of(source: Any) -> list[int]:
     return list(source.shape if isinstance(source, torch.Tensor) else source.get_shape())
 
 
-def _parts_for(shard: Callable[..., Any], source: Any, array: Array, dtype: torch.dtype) -> list[Array]:
+def _parts_for(
+    shard: Callable[..., Any], source: Any, array: Array, dtype: torch.dtype
+) -> list[Array]:
     """Shards the tensor on the meta device, to learn which slices this rank will ask for."""
     parts = []
 
