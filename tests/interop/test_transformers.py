@@ -353,17 +353,19 @@ def test_inference_mode(saved, compare, monkeypatch, one_by_one, where):
 def test_reading_is_batched_and_stays_within_its_bound(saved, monkeypatch):
     """A layer's experts take three times the bound, and are taken in another order than asked."""
     alive, most, allocate = weakref.WeakValueDictionary(), [0], _pretrained.allocate
-    take = _pretrained.Reader.take
+    take, taken = _pretrained.Reader.take, set()
 
     def counted(name, *arguments):
         tensor = allocate(name, *arguments)
-        if "experts" in name:
+        if "experts" in name and name not in taken:
             alive[name] = tensor
             most[0] = max(most[0], sum(it.nbytes for it in alive.values()))
         return tensor
 
     def taking(self, request):
-        alive.pop(request.name, None)
+        for it in request.batch:  # stock holds these at once too
+            alive.pop(it.name, None)
+            taken.add(it.name)
         return take(self, request)
 
     monkeypatch.setattr(_pretrained, "allocate", counted)
@@ -609,3 +611,11 @@ def test_a_real_model_by_its_name(name, head, dtype, where):
         ours = load()
     assert said == expected and all_about(ours) == all_about(stock)
     assert sum(moved(profile)) >= sum(it.nbytes for it in ours.parameters())
+    if head == "CausalLM":
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+        prompt = tokenizer("The capital of France is", return_tensors="pt").to(where)
+        texts = [
+            tokenizer.decode(it.generate(**prompt, max_new_tokens=20, do_sample=False)[0])
+            for it in (stock, ours)
+        ]
+        assert texts[0] == texts[1] and len(texts[0].split()) > 10

@@ -53,6 +53,7 @@ class Request:
         self.name = ""
         self.crc: int | None = None
         self.parts: list[Array] = []  # with none, the stock code reads it
+        self.batch: list[Request] = []  # this and the others that transformers takes at once
         self.cost = 0  # the bytes that count towards AHEAD_BYTES
         self.tensors: list[torch.Tensor] | None = None  # the parts' destinations, once started
         self.mark = 0  # they have landed once the Mover has landed this many pieces
@@ -103,7 +104,7 @@ class Reader:
         with self._planning, self._cleanups, self._mover:
             # A traceback keeps transformers' requests, which would keep memory and files.
             for request in self._requests():
-                request.tensors, request.parts = None, []
+                request.tensors, request.parts, request.batch = None, [], []
             self._groups, self._queue, self._found = {}, None, {}
             self._mover = Mover()
 
@@ -160,7 +161,8 @@ class Reader:
             request.parts = _parts_for(request.shard, source, array, dtype)
         if not request.parts:
             return
-        self._groups.setdefault(id(group), {}).setdefault(pattern, []).append(request)
+        request.batch = self._groups.setdefault(id(group), {}).setdefault(pattern, [])
+        request.batch.append(request)
         if fused or self.frugal or len(request.parts) > 1:
             request.cost = sum([it.size for it in request.parts]) * dtype.itemsize
         # A tensor with no cost is the parameter itself. The others may be taken in another order
@@ -173,7 +175,10 @@ class Reader:
             self._planning.close()
             self._queue = collections.deque(self._requests())
         if request.tensors is None:
-            self._start(request)
+            # transformers is about to hold all of these, so the bound need not.
+            for it in request.batch:
+                if it.tensors is None:
+                    self._start(it)
         queue = self._queue
         while queue and (queue[0].tensors is not None or queue[0].cost <= self._room):
             if (coming := queue.popleft()).tensors is None:
