@@ -263,6 +263,7 @@ python.install_sources(
   'devbuf/torch/_mover.py',
   'devbuf/torch/_pickles.py',
   'devbuf/torch/_placeholders.py',
+  'devbuf/torch/_pretrained.py',
   'devbuf/torch/_save.py',
   'devbuf/torch/_sources.py',
   'devbuf/torch/_survey.py',
@@ -277,5 +278,6 @@ python.install_sources(
   'devbuf/torch/dcp/_reader.py',
   'devbuf/torch/dcp/_staging.py',
   'devbuf/torch/dcp/_writer.py',
+  'devbuf/transformers.py',
   preserve_path: true,
 )

@@ -10,6 +10,7 @@ import job_kv
 import job_server
 import job_sharing
 import job_torch
+import job_transformers
 import layouts
 import messages
 import pending
@@ -42,6 +43,7 @@ JOBS = {
     "checkpoint": job_checkpoint.checkpoint,
     "torch": job_torch.torch_job,
     "dcp": job_dcp.dcp_job,
+    "transformers": job_transformers.transformers_job,
     "server": job_server.serving,
     "sharing": job_sharing.sharing,
     "prepared": prepared.prepared,
