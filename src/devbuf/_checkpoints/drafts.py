@@ -46,8 +46,7 @@ def drafts_for(path: Path) -> Iterator[Path]:
 
 def lasting_drafts(parent: Path) -> tuple[Path, int]:
     """A hidden folder that outlasts a call, and the descriptor whose closing leaves it dead."""
-    # Until it is locked, another save may take the new folder for a dead one. Then we make another.
-    while True:
+    while True:  # for the same reason as in _new_drafts
         drafts = parent / (_local_prefix() + os.urandom(8).hex())
         drafts.mkdir(0o700)
         with contextlib.suppress(FileNotFoundError), descriptor_of(drafts) as descriptor:

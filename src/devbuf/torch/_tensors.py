@@ -41,6 +41,11 @@ def has_plain_bytes(tensor: torch.Tensor) -> bool:
     )
 
 
+def is_movable(tensor: torch.Tensor) -> bool:
+    """Whether it has plain bytes, of a type that devbuf knows."""
+    return has_plain_bytes(tensor) and (tensor.dtype, tensor.dtype) in CONVERSIONS
+
+
 def resolve(device: DeviceLike) -> torch.device:
     """Gives "cuda" the number of the current GPU."""
     if isinstance(device, Device):

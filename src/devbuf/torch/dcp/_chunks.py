@@ -41,8 +41,9 @@ class Frame(NamedTuple):
 
 @functools.lru_cache(maxsize=1024)
 def frame_for(dtype: torch.dtype, shape: torch.Size) -> Frame:
-    # Nothing touches this tensor's pages, so it takes no memory.
-    records = _pickles.records_of(torch.empty(shape, dtype=dtype, device=CPU))
+    # Nothing touches these pages, so they take no memory. In deterministic mode torch.empty would.
+    storage = torch.UntypedStorage(shape.numel() * dtype.itemsize, device=CPU)
+    records = _pickles.records_of(torch.empty(0, dtype=dtype, device=CPU).set_(storage, 0, shape))
     *names, elements = records
     crcs = checksums_of([records[it] for it in names])
     *before, data, after = _zips.frame(zip([*names, elements], records.values(), [*crcs, 0]))

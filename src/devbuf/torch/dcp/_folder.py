@@ -7,6 +7,7 @@ into place. So a save removes only drafts that are dead, and files that the old 
 
 from __future__ import annotations
 
+import errno
 import os
 import re
 import shutil
@@ -86,6 +87,7 @@ def commit(metadata: Path, text: bytes, files: Iterable[str], overwrite: bool, s
     new = {os.path.basename(it): folder / it for it in sorted(files)}
     drafts, lock = lasting_drafts(folder)
     try:
+        _check_visible(new.values())
         commits.write_index(drafts / INDEX_DRAFT, text, sync)
         with commits.locked(folder):
             if not overwrite and metadata.exists():
@@ -97,6 +99,15 @@ def commit(metadata: Path, text: bytes, files: Iterable[str], overwrite: bool, s
         os.close(lock)
         for each in {it.parent for it in new.values()}:
             shutil.rmtree(each, ignore_errors=True)
+
+
+def _check_visible(files: Iterable[Path]) -> None:
+    for it in files:
+        if not it.exists():
+            cause = (
+                "The coordinator cannot see a rank's file; all ranks must save to one shared folder"
+            )
+            raise FileNotFoundError(errno.ENOENT, cause, str(it))
 
 
 def _retired(metadata: Path) -> set[str]:

@@ -7,11 +7,12 @@ import contextlib
 import dataclasses
 import io
 import os
+import pickle
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch.distributed.checkpoint import DefaultLoadPlanner, filesystem
+from torch.distributed.checkpoint import DefaultLoadPlanner, Metadata, filesystem
 from torch.distributed.checkpoint.planner import LoadItemType
 
 from devbuf import Array, Buffer
@@ -24,9 +25,9 @@ from devbuf.safetensors import _header
 from devbuf.safetensors._checkpoint import EXTENSION as SAFETENSORS
 from devbuf.torch import _pickles, _zips
 from devbuf.torch._mover import Mover
+from devbuf.torch._tensors import is_movable
 from devbuf.torch.dcp import _folder, _hugging_face
 from devbuf.torch.dcp._chunks import Chunk, find_elements, naming
-from devbuf.torch.dcp._staging import is_movable
 
 # A checkpoint can have more files than a process may open.
 FILES_AT_ONCE = 64
@@ -47,6 +48,7 @@ class FileSystemReader(filesystem.FileSystemReader):  # type: ignore[misc]
     def __init__(self, path: StrPath, *args: Any, verify: bool = True, **kwargs: Any) -> None:
         super().__init__(path, *args, **kwargs)
         self.verify = verify
+        self._failure: Exception | None = None  # of the last call of read_metadata
         self._set_path(path)
 
     def _set_path(self, path: StrPath) -> None:
@@ -58,15 +60,38 @@ class FileSystemReader(filesystem.FileSystemReader):  # type: ignore[misc]
         if checkpoint_id:
             self._set_path(checkpoint_id)
 
-    @without_collections()
     def read_metadata(self, *args: Any, **kwargs: Any) -> Any:
+        """If this fails, PyTorch asks for the rank's own metadata, and some releases then drop both
+        errors. So that second call returns, and set_up_storage_reader raises the first error."""
+        earlier, self._failure = self._failure, None
+        try:
+            return self._read_metadata(*args, **kwargs)
+        except Exception as problem:
+            if earlier is None or "rank" not in kwargs:
+                self._failure = problem
+                raise
+            self._failure = earlier
+            return Metadata({})
+
+    def set_up_storage_reader(self, *args: Any, **kwargs: Any) -> None:
+        failure, self._failure = self._failure, None
+        if failure:
+            raise failure
+        super().set_up_storage_reader(*args, **kwargs)
+
+    @without_collections()
+    def _read_metadata(self, *args: Any, **kwargs: Any) -> Any:
         bare = _folder.is_local(self.fs) and not any(self.path.glob(f"*{_folder.METADATA}"))
         if bare and (files := _hugging_face.files_in(self.path)):
             metadata = _hugging_face.describe_files(self.path, files)
             metadata.storage_meta.load_id = self.load_id
             return metadata
-        # Later releases pass the rank, which earlier ones neither pass nor take.
-        return super().read_metadata(*args, **kwargs)
+        try:
+            return super().read_metadata(*args, **kwargs)
+        except (pickle.UnpicklingError, EOFError) as problem:
+            raise ValueError(
+                f"the {_folder.METADATA} in {self.path} is truncated or damaged ({problem})"
+            ) from None
 
     def read_data(self, plan: Any, planner: Any) -> Any:
         wanted = collections.defaultdict(list)
@@ -85,18 +110,17 @@ class FileSystemReader(filesystem.FileSystemReader):  # type: ignore[misc]
         names = sorted(wanted)
         for at in range(0, len(names), FILES_AT_ONCE):
             with contextlib.ExitStack() as stack:
-                files = {
-                    self._open(it, wanted[it]): wanted[it] for it in names[at:][:FILES_AT_ONCE]
-                }
-                for file in files:
-                    stack.enter_context(file.buffer)
+                some = names[at : at + FILES_AT_ONCE]
+                files = {self._open(it, wanted[it], stack): wanted[it] for it in some}
                 with kept_intact(files):
                     self._read(files, plan, planner)
         done = torch.futures.Future()
         done.set_result(None)
         return done
 
-    def _open(self, name: str, items: list[tuple[Any, Any]]) -> HeldFile:
+    def _open(
+        self, name: str, items: list[tuple[Any, Any]], stack: contextlib.ExitStack
+    ) -> HeldFile:
         try:
             file = HeldFile(Path(self.path, name))
         except FileNotFoundError as problem:
@@ -105,7 +129,7 @@ class FileSystemReader(filesystem.FileSystemReader):  # type: ignore[misc]
                 " is on another machine, or a save has just replaced the checkpoint"
             )
             raise FileNotFoundError(problem.errno, cause, problem.filename) from None
-        size = file.buffer.nbytes
+        size = stack.enter_context(file.buffer).nbytes
         for item, place in items:
             if not 0 <= place.offset <= place.offset + place.length <= size:
                 raise ValueError(
@@ -141,7 +165,8 @@ class FileSystemReader(filesystem.FileSystemReader):  # type: ignore[misc]
             buffer = file.buffer
             if file.path.name.endswith(SAFETENSORS):
                 with naming(items[0][0].storage_index.fqn, file.path):
-                    arrays, crcs = _header.read(buffer)[0], _header.read_checksums(buffer)
+                    arrays, _, fields = _header.read(buffer)
+                crcs = _header.checked(buffer, fields) if self.verify else {}
                 for item, _ in items:
                     name = item.storage_index.fqn
                     reads.append(self._narrow(item, arrays[name], crcs.get(name)))

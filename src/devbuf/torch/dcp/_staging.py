@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import itertools
 import sys
 import threading
 import traceback
@@ -16,24 +15,19 @@ import torch
 from torch.distributed._shard.sharded_tensor import ShardedTensor
 from torch.distributed.tensor import DTensor
 
-from devbuf import Array, Buffer, asarray, copy_batch
+from devbuf import Array, Buffer, copy_batch
 from devbuf._checkpoints.garbage import without_collections
 from devbuf._checkpoints.tensors import REFUSALS
-from devbuf.torch._tensors import CPU, DTYPES, PLAIN, has_plain_bytes
+from devbuf.torch._tensors import CPU, PLAIN, is_movable
+from devbuf.torch.dcp import _memory
 
-ALIGNMENT = 512
 # How long the next save waits for the last one's thread to begin. It then takes new memory.
 START_SECONDS = 2
+POLL_SECONDS = 0.01
 _SAVER = "torch.distributed.checkpoint.state_dict_saver"
-_DTYPES = frozenset(DTYPES.values())
 _IMMUTABLE = frozenset([int, float, bool, str, bytes, type(None)])
 
-_Kind = tuple[torch.Size, torch.dtype, torch.device]
 _Found = dict[int, torch.Tensor]  # by the id of a tensor of the state
-
-
-def is_movable(tensor: torch.Tensor) -> bool:
-    return has_plain_bytes(tensor) and tensor.dtype in _DTYPES
 
 
 class _Save:
@@ -53,6 +47,8 @@ class _Save:
 
 
 class _Snapshot(dict[str, Any]):
+    """The staged state, which tells its save how it is being used."""
+
     save: _Save
 
     def items(self) -> Any:
@@ -66,6 +62,8 @@ class _Snapshot(dict[str, Any]):
 
 
 class Stager:
+    """Keeps one copy of the state, and refills it once no save is reading it."""
+
     def __init__(self, staging: str) -> None:
         if staging not in ("pinned", "device"):
             raise ValueError(f"staging must be 'pinned' or 'device', not {staging!r}")
@@ -77,7 +75,7 @@ class Stager:
         return Stager, (self._staging,)
 
     def _forget(self) -> None:
-        self._kinds: list[_Kind] = []
+        self._kinds: list[_memory.Kind] = []
         self._copies: list[torch.Tensor] = []
         self._dsts: Sequence[Array | Buffer] = []  # the bytes of each copy
         self._dtensors: dict[int, DTensor] = {}  # by the id of the copy that each one wraps
@@ -90,13 +88,16 @@ class Stager:
         if snapshot() is not None:
             save.begun.wait(START_SECONDS)
         # A callback of the save's Future runs on the save's own thread.
-        if save.thread not in (None, threading.current_thread()):
-            save.thread.join()  # type: ignore[union-attr]
-        if save.thread is None or save.pickled:
+        if (thread := save.thread) and thread is not threading.current_thread():
+            # The thread need not end, but it lets go of the snapshot once it has finished the save.
+            while thread.is_alive() and snapshot() is not None:
+                thread.join(POLL_SECONDS)
+        if thread is None or save.pickled:
             self._forget()
         self._last = None
 
     def wait_if_caller(self) -> None:
+        """Waits only on the thread that called async_save, since the save itself gets here too."""
         last = self._last
         if last and last[0].caller is threading.current_thread():
             self.wait()
@@ -117,7 +118,7 @@ class Stager:
                 found = {key: it for key, it in found.items() if is_movable(it)}
                 if (kinds := _kinds_of(found)) != self._kinds:
                     self.close()
-                    allocate = _on_devices if self._staging == "device" else _pinned
+                    allocate = _memory.on_devices if self._staging == "device" else _memory.pinned
                     self._copies, self._dsts = allocate(kinds)
                     self._kinds = kinds
                 staged = self._copy(state, found)
@@ -192,48 +193,5 @@ def _collect(container: Any, found: _Found) -> None:
             _collect([shard.tensor for shard in it.local_shards()], found)
 
 
-def _kinds_of(found: _Found) -> list[_Kind]:
+def _kinds_of(found: _Found) -> list[_memory.Kind]:
     return [(it.shape, it.dtype, it.device) for it in found.values()]
-
-
-def _sizes(kinds: list[_Kind]) -> list[int]:
-    return [shape.numel() * dtype.itemsize for shape, dtype, _ in kinds]
-
-
-def _pinned(kinds: list[_Kind]) -> tuple[list[torch.Tensor], Sequence[Array | Buffer]]:
-    """One allocation, since pinning many is slow. Each tensor has a storage of its own in it, since
-    torch.save writes whole storages."""
-    sizes = _sizes(kinds)
-    starts = list(itertools.accumulate((it + -it % ALIGNMENT for it in sizes), initial=0))
-    gpu = next((device for _, _, device in kinds if device != CPU), CPU)
-    memory = Buffer(starts[-1], str(gpu), kind="pinned")
-    parts = [memory[start : start + size] for start, size in zip(starts, sizes)]
-    return [
-        torch.frombuffer(part, dtype=dtype).resize_(shape)
-        if part.nbytes
-        else torch.empty(shape, dtype=dtype, device=CPU)
-        for part, (shape, dtype, _) in zip(parts, kinds)
-    ], parts
-
-
-def _on_devices(kinds: list[_Kind]) -> tuple[list[torch.Tensor], Sequence[Array | Buffer]]:
-    sizes, copies = _sizes(kinds), []
-    try:
-        for gpu in {device for _, _, device in kinds} - {CPU}:
-            _reserve(gpu, sum(it + ALIGNMENT for it, kind in zip(sizes, kinds) if kind[2] == gpu))
-        for shape, dtype, device in kinds:
-            copies.append(torch.empty(shape, dtype=dtype, device=device))
-    except torch.OutOfMemoryError:
-        copies.clear()  # the traceback would keep them from training
-        raise torch.OutOfMemoryError(
-            f"{device} has no room for a copy of the state, which has {sum(sizes):,} bytes; nothing"
-            " was saved, so save with staging='pinned'"
-        ) from None
-    return copies, list(map(asarray, copies))
-
-
-def _reserve(gpu: torch.device, size: int) -> None:
-    """Leaves one block in PyTorch's cache, which spares a slow cudaMalloc for each tensor."""
-    if torch.cuda.memory_reserved(gpu) - torch.cuda.memory_allocated(gpu) < size:
-        with contextlib.suppress(torch.OutOfMemoryError):
-            torch.empty(size, dtype=torch.uint8, device=gpu)

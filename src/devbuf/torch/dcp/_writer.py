@@ -22,10 +22,10 @@ from devbuf import asarray
 from devbuf._checkpoints.garbage import without_collections
 from devbuf._checkpoints.paths import StrPath
 from devbuf._checkpoints.tensors import describe
-from devbuf.torch._tensors import CPU
+from devbuf.torch._tensors import CPU, is_movable
 from devbuf.torch.dcp import _folder
 from devbuf.torch.dcp._files import MOST_FILES, Entry, write_entries
-from devbuf.torch.dcp._staging import Stager, is_movable
+from devbuf.torch.dcp._staging import Stager
 
 # The most that is kept of what a planner or torch.save makes on the way, beyond one item.
 BATCH_BYTES = 128 << 20
@@ -81,6 +81,7 @@ class FileSystemWriter(filesystem.FileSystemWriter):  # type: ignore[misc]
     def close(self) -> None:
         """Waits for the background save, and frees the copy. The writer can be used again."""
         self._stager.close()
+        _folder.release_claims()
 
     def _metadata_path(self) -> Path:
         """With use_collectives=False, which PyTorch 2.6 lacks, each rank has its own."""
@@ -149,7 +150,7 @@ class FileSystemWriter(filesystem.FileSystemWriter):  # type: ignore[misc]
         metadata.storage_meta = self.storage_meta()
         with without_collections():
             metadata.storage_data = {it.index: it.storage_data for some in results for it in some}
-            drafts = {it.storage_data.relative_path for some in results for it in some}
+            drafts = {it.relative_path for it in metadata.storage_data.values()}
             names = {it: os.path.basename(it) for it in drafts}
             for it in metadata.storage_data.values():
                 it.relative_path = names[it.relative_path]
