@@ -20,6 +20,9 @@ def test_a_failure_or_a_kill_at_any_step_leaves_one_whole_checkpoint(build, tmp_
 
 
 def test_the_example_is_killed_on_two_ranks_and_resumes_on_one(where, tmp_path):
+    if where == "cpu" and not hasattr(torch.cpu.Stream, "record_event"):
+        pytest.skip("this PyTorch's FSDP2 needs a GPU")
+
     def torchrun(count, *arguments):
         result = python(
             *("-m", "torch.distributed.run", "--nproc-per-node", count, "--nnodes", 1),

@@ -139,6 +139,9 @@ class Training:
 
 
 def training_resumes_with_the_same_losses(folder, one, two, three):
+    if not hasattr(torch.cpu.Stream, "record_event"):  # FSDP2 calls these, but 2.6 lacks them
+        torch.cpu.Stream.record_event = lambda self: torch.cpu.Event()
+        torch.cpu.Stream.wait_event = lambda self, event: None
     unbroken = [None]
     for ranks in those_with_me(two):
         training = Training(ranks, 0)
