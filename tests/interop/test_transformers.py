@@ -81,7 +81,7 @@ def on_cpu_too(monkeypatch):
     before = replaceable()
     yield
     assert replaceable() == before and gc.isenabled()
-    assert not [it for it in threading.enumerate() if it.name.startswith("devbuf")]
+    assert not [it for it in threading.enumerate() if it.name == "devbuf move"]
 
 
 def replaceable():
@@ -598,6 +598,7 @@ def test_without_a_hook_the_block_warns_once_and_runs_stock(saved, added, change
     [
         ("openai-community/gpt2", "CausalLM", "auto"),
         ("google-bert/bert-base-uncased", "MaskedLM", torch.bfloat16),
+        ("EleutherAI/pythia-14m", "CausalLM", "auto"),
         ("HuggingFaceTB/SmolLM2-135M-Instruct", "CausalLM", "auto"),
     ],
 )

@@ -212,6 +212,6 @@ struct table_crc {
 
 constexpr u32 crc_threads = 256;
 constexpr u32 crc_rows_at_once = 4;  // loads that each thread has in flight
-constexpr u32 crc_shared_bytes = 2 * 7 * 32 * 4 + sizeof(crc_tile) + 4 * crc_threads;
+constexpr u32 crc_shared_bytes = (2 * 7 * 32 + crc_threads) * sizeof(u32) + sizeof(crc_tile);
 
 }  // namespace devbuf::kernels

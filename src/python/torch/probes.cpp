@@ -90,7 +90,9 @@ void find_version(PyObject* probe, tensor_layout& layout) {
     return counter[i] == to_size(attribute(probe, "_version").get(), "a version");
   };
   for (std::uint8_t i = 0; i < counter_length; ++i) {
-    if (!follows(i) || !follows(i)) continue;
+    // A constant can equal the version once, but not twice.
+    const bool once = follows(i);
+    if (!once || !follows(i)) continue;
     layout.counter_word = word;
     layout.version_index = i;
     return;

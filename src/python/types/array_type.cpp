@@ -1,4 +1,3 @@
-#include <numeric>
 
 #include "core/ops/locate.hpp"
 #include "python/objects/memory_object.hpp"
@@ -71,8 +70,9 @@ std::ptrdiff_t array_length(array_object& self) {
 int always_true(PyObject* /*object*/) noexcept { return 1; }
 
 std::size_t element_count(const ssize_array& shape) {
-  return std::accumulate(shape.begin(), shape.end(), std::size_t{1},
-                         std::multiplies<std::size_t>());
+  std::size_t count = 1;
+  for (const auto length : shape) count *= static_cast<std::size_t>(length);
+  return count;
 }
 
 ref device_of(array_object& self) {
