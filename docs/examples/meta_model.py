@@ -10,6 +10,9 @@ def load_model(build, source, device):
 
     Only its parameters go on the meta device. `with torch.device("meta")` would also wipe the
     buffers that no checkpoint holds, such as the rotary frequencies.
+
+    The stored names must be the model's. Where they are not, as in GPT-2's checkpoint, pass a dict
+    of renamed tensors as `source`.
     """
 
     def to_meta(module, name, it):

@@ -9,38 +9,50 @@ import pytest
 
 from support import MIB, ROOT, noise, python
 from support.checkpoints import encoded, small_model, write_shards
+from support.manual import examples_in, run_examples
 
-EXAMPLE = re.compile(r"^```python\n(.*?)^```$", re.MULTILINE | re.DOTALL)
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-
-
-def examples_in(page):
-    """Each is padded, so that a traceback gives its line in the page."""
-    text = page.read_text(encoding="utf-8")
-    return ["\n" * text.count("\n", 0, each.start(1)) + each[1] for each in EXAMPLE.finditer(text)]
+README = ROOT / "README.md"
+PAGES = [page for page in sorted((ROOT / "docs").rglob("*.md")) if examples_in(page)]
 
 
 def demo(*arguments, **environment):
     return python("-m", "devbuf", *arguments, **environment)
 
 
-def test_examples_are_found():
-    assert {"README.md", "guide.md", "asyncio.md"} <= {p.name for p in PAGES if examples_in(p)}
-
-
-@pytest.mark.parametrize("page", list(filter(examples_in, PAGES)), ids=lambda page: page.name)
-def test_examples_run(page, device, monkeypatch, tmp_path):
-    if "import torch\n" in "".join(examples_in(page)):
-        pytest.importorskip("torch")
-    monkeypatch.chdir(tmp_path)
+def run_as_a_user(page, examples, device, monkeypatch, folder):
+    monkeypatch.chdir(folder)
     monkeypatch.setenv("DEVBUF_DEVICE", str(device))
-    names = {"__name__": "__main__"}
-    try:
-        for code in examples_in(page):
-            assert re.search(r"^\s*assert ", code, re.MULTILINE), f"checks nothing: {code.strip()}"
-            exec(compile(code, str(page), "exec"), names)
-    finally:
-        names.clear()
+    code = "".join(examples)
+    if re.search(r"^(import|from) .*torch", code, re.MULTILINE):
+        pytest.importorskip("torch")
+    if re.search(r"^(import|from) .*transformers", code, re.MULTILINE):
+        pytest.importorskip("devbuf.transformers")
+        stand_in_for_the_hub(code)
+    run_examples(page, examples)
+
+
+def stand_in_for_the_hub(code):
+    """transformers takes a folder before a Hub id, so each id gets one with a tiny GPT-2."""
+    import transformers
+
+    config = transformers.GPT2Config(n_layer=1, n_head=1, n_embd=8, n_positions=8)
+    for name in re.findall(r'from_pretrained\(\s*"([\w.-]+/[\w.-]+)"', code):
+        transformers.GPT2LMHeadModel(config).save_pretrained(name)
+
+
+def test_examples_are_found():
+    assert len(examples_in(README)) == 3
+    assert {"pytorch.md", "buffers.md", "api.md"} <= {page.name for page in PAGES}
+
+
+@pytest.mark.parametrize("number", range(len(examples_in(README))))
+def test_each_example_in_the_readme_runs_alone(number, device, monkeypatch, tmp_path):
+    run_as_a_user(README, [examples_in(README)[number]], device, monkeypatch, tmp_path)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_examples_run(page, device, monkeypatch, tmp_path):
+    run_as_a_user(page, examples_in(page), device, monkeypatch, tmp_path)
 
 
 def test_demo_moves_generated_data(device):

@@ -1,4 +1,4 @@
-"""The order of the folders under src, which docs/architecture.md describes."""
+"""The order of the folders under src, which docs/dev/architecture.md describes."""
 
 import collections
 import graphlib
@@ -9,6 +9,7 @@ import pytest
 from support import ROOT
 
 SRC = ROOT / "src"
+MAP = ROOT / "docs/dev/architecture.md"
 CORE = [
     f"core/{it}"
     for it in ("base", "array", "plan", "backend", "host_copy", "files", "stream", "memory", "ops")
@@ -67,17 +68,17 @@ def test_no_units_include_each_other_in_a_circle(sources):
 
 
 def test_the_map_lists_every_folder(sources):
-    listed = re.findall(r"^\| `src/([\w/]+)`", (ROOT / "docs/architecture.md").read_text(), re.M)
+    listed = re.findall(r"^\| `src/([\w/]+)`", MAP.read_text(), re.M)
     assert set(listed) == {*map(folder_of, sources), "devbuf"}
 
 
 def test_the_map_names_only_files_that_exist(sources):
-    text = (ROOT / "docs/architecture.md").read_text()
+    text = MAP.read_text()
     for name in re.findall(r"`(?:src/)?([\w/]+\.[ch]pp)`", text):
         assert any(f"/{path}".endswith(f"/{name}") for path in sources), name
 
 
 def test_the_map_lists_the_modules_that_cpp_imports(sources):
     imported = re.findall(r'ImportModule\("(devbuf\.\w+)"', "".join(sources.values()))
-    listed = re.findall(r"^\| `(devbuf\.\w+)`", (ROOT / "docs/architecture.md").read_text(), re.M)
+    listed = re.findall(r"^\| `(devbuf\.\w+)`", MAP.read_text(), re.M)
     assert imported and set(listed) == set(imported)
