@@ -1,4 +1,4 @@
-"""The manual's jobs, run small."""
+"""The manual's recipes, run small."""
 
 import asyncio
 import os

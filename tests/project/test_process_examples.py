@@ -1,4 +1,4 @@
-"""The manual's jobs that share memory or give it back, run small."""
+"""The manual's recipes that share memory or give it back, run small."""
 
 import multiprocessing.connection
 import runpy
