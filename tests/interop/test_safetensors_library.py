@@ -95,5 +95,5 @@ def test_a_module_with_tied_weights_is_filled_in_place(tmp_path, device):
 def test_a_meta_tensor_points_to_the_recipe(tmp_path):
     devbuf.safetensors.save({"a": torch.zeros(2)}, tmp_path / "a")
     for call in (devbuf.safetensors.load_into, devbuf.safetensors.save):
-        with pytest.raises(ValueError, match=r"'a' is on the meta device.*guide"):
+        with pytest.raises(ValueError, match=r"'a' is on the meta device.*pytorch\.md"):
             call({"a": torch.zeros(2, device="meta")}, tmp_path / "a")

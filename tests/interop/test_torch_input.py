@@ -192,6 +192,7 @@ def test_wrong_arguments(tmp_path, path):
         (lambda: ours.save([], f"{new}.safetensors"), TypeError, "obj must be a mapping"),
         (lambda: ours.save(lambda: 0, new), (AttributeError, pickle.PicklingError), "lambda"),
         (lambda: ours.to(STATE, "cpu", dtype="half"), TypeError, "torch.dtype"),
+        (lambda: ours.to(STATE, torch.half), TypeError, "as dtype=torch.float16"),
     ]:
         with pytest.raises(error, match=message):
             call()

@@ -1,4 +1,4 @@
-// Which element types may be converted to which. docs/reference.md states the rule to users.
+// Which element types may be converted to which. docs/reference/api.md states the rule to users.
 #pragma once
 
 #include "core/array/dtype.hpp"

@@ -1,6 +1,6 @@
 // Every threshold that picks a route or sizes a transfer, and the bounds on pinned and cached
-// memory. Only the fixed geometry of a kernel stays with that kernel. docs/benchmarks.md says how
-// to measure the thresholds again.
+// memory. Only the fixed geometry of a kernel stays with that kernel. docs/dev/thresholds.md says
+// how to measure the thresholds again.
 #pragma once
 
 #include <cstddef>
@@ -11,7 +11,7 @@ namespace devbuf {
 inline constexpr std::size_t kib = 1024;
 inline constexpr std::size_t mib = 1024 * kib;
 
-// How much freed memory each GPU may cache. docs/promises.md states these bounds to users.
+// How much freed memory each GPU may cache. docs/reference/limits.md states these bounds to users.
 namespace bounds {
 inline constexpr std::size_t device_cache = 1024 * mib;
 inline constexpr std::size_t pinned_cache = 256 * mib;

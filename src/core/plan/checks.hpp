@@ -44,7 +44,8 @@ void check_within(const view& array, extent bounds, const char* whose);
 std::size_t check_position(std::ptrdiff_t position, std::size_t size);
 
 // The two sides of a copy must have equal sizes, and follow the type and shape rules of
-// docs/reference.md. Axes before `first_axis` are left out, so 1 compares blocks. Returns the size.
+// docs/reference/api.md. Axes before `first_axis` are left out, so 1 compares blocks. Returns the
+// size.
 std::size_t check_match(const view& dst, const view& src, std::size_t first_axis);
 inline void check_pair(const view& dst, const view& src) {
   const bool plainly_fine = dst.nbytes == src.nbytes && (dst.untyped || src.untyped);

@@ -1,5 +1,6 @@
-// The failures of plain calls that had already returned when their work ran. docs/promises.md says
-// who reports them. A stream keeps them here; files and memory keep them in failed_work.hpp.
+// The failures of plain calls that had already returned when their work ran.
+// docs/reference/promises.md says who reports them. A stream keeps them here; files and memory keep
+// them in failed_work.hpp.
 #pragma once
 
 #include <atomic>

@@ -1,6 +1,6 @@
 // The process's list of background work that has failed, with the bytes that it should have
 // written. The list lets a file or a Buffer raise its own failure, whatever has become of the
-// stream or the Future. docs/promises.md has the rules.
+// stream or the Future. docs/reference/promises.md has the rules.
 #pragma once
 
 #include <cstdint>

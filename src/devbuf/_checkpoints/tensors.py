@@ -33,7 +33,7 @@ def describe(name: str, tensor: Any) -> Array:
         if getattr(tensor, "is_meta", False):
             raise ValueError(
                 f"tensor {name!r} is on the meta device, and has no bytes; see 'A model on the"
-                " meta device' in devbuf's guide"
+                " meta device' in devbuf's docs/pytorch.md"
             ) from None
         if type(problem) not in REFUSALS:  # another library's own kind
             raise

@@ -40,6 +40,8 @@ def to(obj: Movable, device: DeviceLike, *, dtype: torch.dtype | None = None) ->
         devbuf.torch.to(model, "cpu")
         batch = devbuf.torch.to({"images": images, "labels": labels}, "cuda")
     """
+    if type(device) is torch.dtype:
+        raise TypeError(f"to() needs a device, and takes a type as dtype={device}")
     if dtype is not None and not isinstance(dtype, torch.dtype):
         raise TypeError(f"dtype must be a torch.dtype, not {dtype!r}")
     nest = _Nest(resolve(device), dtype)

@@ -1,4 +1,4 @@
-// An Array's stored form, which docs/reference.md states.
+// An Array's stored form, which docs/reference/formats.md states.
 #include "core/plan/checks.hpp"
 #include "python/types/arrays.hpp"
 #include "python/types/buffers.hpp"

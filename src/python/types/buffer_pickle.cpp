@@ -1,4 +1,4 @@
-// A Buffer's stored form, which docs/reference.md states.
+// A Buffer's stored form, which docs/reference/formats.md states.
 #include "python/ops/operand.hpp"
 #include "python/ops/operations.hpp"
 #include "python/types/buffers.hpp"
