@@ -10,6 +10,16 @@ from support.disk import preloaded
 torch = pytest.importorskip("torch")
 pytestmark = [pytest.mark.starts_programs, pytest.mark.timeout(300)]
 
+# PyTorch's TCP store would listen on every interface.
+MEETING_IN_A_FILE = """
+import functools, os, runpy, torch.distributed as dist
+
+place = {"rank": int(os.environ["RANK"]), "world_size": int(os.environ["WORLD_SIZE"])}
+start = functools.partial(dist.init_process_group, init_method=os.environ["STORE"], **place)
+dist.init_process_group = start
+runpy.run_path(os.environ["EXAMPLE"], run_name="__main__")
+"""
+
 
 def test_shards_and_training_resume_on_other_numbers_of_ranks(where, tmp_path):
     assert ranks.run("support.dcp_resharding", tmp_path, where) == ["done"] * 3
@@ -24,11 +34,15 @@ def test_the_example_is_killed_on_two_ranks_and_resumes_on_one(where, tmp_path):
         pytest.skip("this PyTorch's FSDP2 needs a GPU")
 
     def torchrun(count, *arguments):
+        (script := tmp_path / "rank.py").write_text(MEETING_IN_A_FILE)
         result = python(
             *("-m", "torch.distributed.run", "--nproc-per-node", count, "--nnodes", 1),
-            *("--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0"),
-            *("--local-addr", "127.0.0.1", ROOT / "docs/examples/resumable_training.py"),
-            *(tmp_path / "checkpoint", "--device", torch.device(where).type, *arguments),
+            *("--rdzv-backend", "c10d", "--rdzv-conf", "store_type=file"),
+            *("--rdzv-endpoint", tmp_path / f"agent{count}", "--local-addr", "127.0.0.1"),
+            *(script, tmp_path / "checkpoint", "--device", torch.device(where).type, *arguments),
+            EXAMPLE=str(ROOT / "docs/examples/resumable_training.py"),
+            STORE=(tmp_path / f"ranks{count}").as_uri(),
+            TORCH_DISABLE_SHARE_RDZV_TCP_STORE="1",
             NCCL_SOCKET_IFNAME="lo",
             **ranks.environment_for(where),
         )
