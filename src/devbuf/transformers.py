@@ -38,7 +38,7 @@ class _Load(NamedTuple):
 
 _current: ContextVar[_Load | None] = ContextVar("devbuf.transformers", default=None)
 _lock = threading.RLock()
-_blocks: dict[object, bool] = {}  # the `verify` of each open block, the latest last
+_blocks: dict[object, tuple[int, bool]] = {}  # each open block's thread and `verify`, in order
 _installed = contextlib.ExitStack()
 
 
@@ -55,7 +55,7 @@ def enabled(*, verify: bool = True) -> Iterator[None]:
     block = object()
     try:
         with _lock:
-            _blocks[block] = verify
+            _blocks[block] = threading.get_ident(), verify
             if len(_blocks) == 1:
                 _install()
         yield
@@ -66,11 +66,17 @@ def enabled(*, verify: bool = True) -> Iterator[None]:
                 _installed.close()
 
 
+def _verifying() -> bool | None:
+    """What this thread's last block says, or else the strictest. With no block it is None."""
+    with _lock:
+        own = [verify for thread, verify in _blocks.values() if thread == threading.get_ident()]
+        return own[-1] if own else max((verify for _, verify in _blocks.values()), default=None)
+
+
 def _load_pretrained_model(stock: _Function, *args: Any, **options: Any) -> Any:
     """Spans the reading of one checkpoint, which is a model's or an adapter's."""
     given = inspect.signature(stock).bind(*args, **options).arguments
-    with _lock:
-        verify = next(reversed(_blocks.values()), None)
+    verify = _verifying()
     load = None
     with contextlib.ExitStack() as stack:
         if verify is not None and given["state_dict"] is None and given["checkpoint_files"]:
@@ -183,9 +189,27 @@ def _install() -> None:
         if place is None:
             return _warn_once(path)
     for (hook, _), (owner, name) in zip(_HOOKS.values(), filter(None, places.values())):
-        stock = vars(owner)[name]
-        _installed.callback(setattr, owner, name, stock)
-        setattr(owner, name, _wrap(stock, hook))
+        _installed.enter_context(_replacing(owner, name, hook))
+
+
+@contextlib.contextmanager
+def _replacing(owner: Any, name: str, hook: _Function) -> Iterator[None]:
+    """If other code wraps our wrapper meanwhile, both stay, and ours then only passes calls on."""
+    stock, active = vars(owner)[name], True
+    function = getattr(stock, "__func__", stock)
+
+    @functools.wraps(function)
+    def wrapper(*args: Any, **options: Any) -> Any:
+        return hook(function, *args, **options) if active else function(*args, **options)
+
+    ours = wrapper if function is stock else type(stock)(wrapper)  # a static or class method
+    try:
+        setattr(owner, name, ours)
+        yield
+    finally:
+        active = False
+        if vars(owner).get(name) is ours:
+            setattr(owner, name, stock)
 
 
 def _find(path: str, parameters: list[str]) -> tuple[Any, str] | None:
@@ -198,17 +222,6 @@ def _find(path: str, parameters: list[str]) -> tuple[Any, str] | None:
     except (ModuleNotFoundError, AttributeError, TypeError):
         return None
     return (owner, name) if name in vars(owner) and found[: len(parameters)] == parameters else None
-
-
-def _wrap(stock: Any, hook: _Function) -> Any:
-    if isinstance(stock, (staticmethod, classmethod)):
-        return type(stock)(_wrap(stock.__func__, hook))
-
-    @functools.wraps(stock)
-    def wrapper(*args: Any, **options: Any) -> Any:
-        return hook(stock, *args, **options)
-
-    return wrapper
 
 
 @functools.cache

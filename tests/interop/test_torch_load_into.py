@@ -1,6 +1,9 @@
 """devbuf.torch.load_into, beside load_state_dict."""
 
+import contextlib
 import copy
+import threading
+import time
 
 import pytest
 
@@ -11,7 +14,7 @@ torch = pytest.importorskip("torch")
 from torch import nn
 
 import devbuf.torch
-from devbuf.torch import _mover, _placeholders
+from devbuf.torch import _mover
 from support.torch_objects import Net, facts, flip_a_bit_of, state_of, stock_load
 
 
@@ -176,6 +179,128 @@ def test_it_does_what_load_state_dict_does(path, where, case):
         assert facts(ours.part.kept) == facts(theirs.part.kept)
 
 
+class Special(nn.Parameter):
+    pass
+
+
+# None of these shows the stored tensor to a torch function mode.
+UNSEEN = {
+    "set_": lambda it, stored: it.weight.set_(stored),
+    "subclass": lambda it, stored: setattr(it, "weight", Special(stored)),
+    "as_subclass": lambda it, stored: it.weight.copy_(stored.as_subclass(torch.Tensor) * 2),
+    "Variable": lambda it, stored: it.weight.copy_(torch.autograd.Variable(stored)),
+    "set_, then copy_": lambda it, stored: it.weight.set_(stored).copy_(it.weight.flip(0)),
+}
+
+
+@pytest.mark.parametrize("way", UNSEEN)
+@pytest.mark.parametrize("fails", [False, True])
+def test_code_that_takes_a_stored_tensors_storage_gets_its_elements(tmp_path, where, way, fails):
+    class Own(nn.Linear):
+        @torch.no_grad()
+        def _load_from_state_dict(self, state, prefix, *rest):
+            UNSEEN[way](self, state["weight"])
+            rest[-1].extend(["refused"] * fails)
+
+    torch.save(nn.Linear(4, 4, False, where).state_dict(), path := tmp_path / "a.pt")
+    ours, theirs = (Own(4, 4, False, where) for _ in range(2))
+    for load in (
+        lambda: devbuf.torch.load_into(ours, path),
+        lambda: theirs.load_state_dict(stock_load(path)),
+    ):
+        with pytest.raises(RuntimeError, match="refused") if fails else contextlib.nullcontext():
+            load()
+    assert type(ours.weight) is type(theirs.weight) and torch.equal(ours.weight, theirs.weight)
+
+
+def test_the_last_tied_name_wins_over_one_under_a_hook(path):
+    net = nn.Sequential(nn.Linear(2, 2, False), nn.Linear(2, 2, False))
+    net[1].weight = net[0].weight
+    net[0].register_load_state_dict_pre_hook(lambda *_: None)
+    devbuf.torch.save({"0.weight": torch.zeros(2, 2), "1.weight": torch.ones(2, 2)}, path)
+    devbuf.torch.load_into(net, path)
+    assert net[0].weight.eq(1).all()
+
+
+def test_a_state_dict_keeps_its_versions_and_its_other_values(where):
+    class Versioned(nn.Linear):
+        _version, notes = 2, None
+
+        def _load_from_state_dict(self, state, prefix, metadata, *rest):
+            assert metadata == {"version": 2}
+            super()._load_from_state_dict(state, prefix, metadata, *rest)
+
+        def get_extra_state(self):
+            return b"notes"
+
+        def set_extra_state(self, notes):
+            self.notes = notes
+
+    def make(seed):
+        net = around(lambda: Versioned(2, 3))(seed)
+        net.register_buffer("sparse", torch.rand(3, 3).to_sparse())
+        return net
+
+    (state := make(1).state_dict())["epoch"] = 3
+    ours, theirs = make(2).to(where), make(2).to(where)
+    assert devbuf.torch.load_into(ours, state, strict=False) == ([], ["epoch"])
+    theirs.load_state_dict(state, strict=False)
+    assert facts(ours.state_dict()) == facts(theirs.state_dict()) and ours.part.notes == b"notes"
+
+    with pytest.raises(RuntimeError, match=r'"shift", expected torch.Tensor.*str'):
+        devbuf.torch.load_into(net := Net(2), {**Net(1).state_dict(), "shift": "text"})
+    assert state_of(net) == state_of(Net(2))
+
+
+def test_a_module_that_loads_from_its_own_tensors():
+    ours = nn.Sequential(*[nn.Linear(3, 3, False) for _ in range(3)])
+    theirs = copy.deepcopy(ours)
+    for net, load in [(ours, devbuf.torch.load_into), (theirs, nn.Module.load_state_dict)]:
+        load(net, {f"{i}.weight": net[i - 1].weight.data for i in range(3)})
+    assert state_of(ours) == state_of(theirs)
+
+
+def test_a_source_on_the_gpu_is_read_after_the_current_stream(real_gpu, monkeypatch):
+    monkeypatch.setattr(_mover, "THREAD_MIN_BYTES", 1)
+    state = {str(it): torch.zeros(64, device="cuda") for it in range(200)}
+    net = nn.ParameterList(torch.ones(64) for _ in state)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(200_000_000)
+        torch._foreach_add_(list(state.values()), 3)
+        devbuf.torch.load_into(net, state)
+    assert all(it.eq(3).all() for it in net)
+
+
+@pytest.mark.parametrize("step", ["start", "finish"])
+def test_nothing_is_written_after_ctrl_c(path, monkeypatch, step):
+    """After an interrupted start() or join(), Python can take a live thread for a dead one."""
+    move, start, began, ended = _mover.Mover._move, threading.Thread.start, threading.Event(), []
+
+    def slow(*arguments):
+        began.set()
+        time.sleep(0.1)
+        ended.append(move(*arguments))
+
+    def interrupted(thread):
+        if step == "start":
+            start(thread)
+        assert began.wait(60)
+        monkeypatch.setattr(thread, "is_alive", lambda: False)
+        raise KeyboardInterrupt
+
+    devbuf.torch.save(Net(1), path)
+    monkeypatch.setattr(_mover, "THREAD_MIN_BYTES", 1)
+    monkeypatch.setattr(_mover.Mover, "_move", slow)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        if step == "start":
+            patch.setattr(threading.Thread, "start", interrupted)
+        else:
+            patch.setattr(_mover.Mover, "finish", lambda it: interrupted(it._thread))
+        devbuf.torch.load_into(Net(2), path)
+    assert len(ended) == 1
+
+
 def test_a_lazy_module_and_extra_state_that_is_a_nest(tmp_path):
     class Noting(nn.Module):
         def set_extra_state(self, state):
@@ -213,7 +338,6 @@ def test_no_tensor_is_allocated(path, monkeypatch, make):
     devbuf.torch.save(Net(1), path)
     net, dsts, add = make(2), [], _mover.Mover.add
     monkeypatch.setattr(_mover.Mover, "add", lambda *it: dsts.append(it[2].data_ptr()) or add(*it))
-    monkeypatch.setattr(_placeholders.Placeholders, "_make_real", None)
     devbuf.torch.load_into(net, path)
     assert set(dsts) == {it.data_ptr() for it in net.state_dict().values()}
     assert state_of(net) == state_of(Net(1))

@@ -1,6 +1,6 @@
 """devbuf.torch.save and to, beside torch.save, the safetensors library and `.to()`."""
 
-import collections
+import collections.abc
 import copy
 import random
 import zipfile
@@ -202,6 +202,48 @@ def test_to_respects_a_modules_own_to(small_counts):
         devbuf.torch.to(Net(), "cpu", dtype=torch.int32)
     with pytest.raises(NotImplementedError, match="to_empty"):
         devbuf.torch.to(nn.Linear(2, 2, device="meta"), "cpu")
+
+
+def test_to_respects_a_modules_own_apply_and_memory_format(where, small_counts):
+    class Staying(nn.Linear):
+        def _apply(self, convert):
+            return self
+
+    class Doubling(nn.Linear):
+        def _apply(self, convert):
+            self.weight.data.mul_(2)
+            return super()._apply(convert)
+
+    class Whole(nn.Sequential):
+        def to(self, *arguments):
+            return super().to(*arguments, memory_format=torch.channels_last)
+
+    theirs = Whole(nn.Linear(2, 2), Staying(9, 9), Doubling(3, 3), nn.Conv2d(3, 4, 2))
+    with devbuf.profile() as profile:
+        ours = devbuf.torch.to(copy.deepcopy(theirs), where, dtype=torch.float16)
+    assert state_of(ours) == state_of(theirs.to(where, torch.float16))
+    assert 0 < sum(it.nbytes for it in profile.records) < theirs[1].weight.nbytes
+
+
+def test_to_leaves_a_mapping_of_another_class_as_it_was(small_counts):
+    class Wrapping(collections.abc.MutableMapping):
+        def __init__(self, inner):
+            self.inner = inner
+
+        def __getitem__(self, key):
+            return self.inner[key]
+
+        def __setitem__(self, key, value):
+            self.inner[key] = value
+
+        def __iter__(self):
+            return iter(self.inner)
+
+        __delitem__ = __len__ = None
+
+    given = Wrapping({"a": torch.ones(3)})
+    assert devbuf.torch.to(given, "cpu", dtype=torch.float16)["a"].dtype is torch.float16
+    assert given["a"].dtype is torch.float32
 
 
 def test_to_comes_after_the_current_stream(real_gpu, small_counts):

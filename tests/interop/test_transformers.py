@@ -553,6 +553,29 @@ def test_blocks_nest_and_reach_other_threads(saved, added):
     assert total_of(added) == stored_bytes(folder) and replaceable() == stock
 
 
+def test_a_patch_that_is_made_inside_the_block_stays(tmp_path, monkeypatch):
+    owner, calls = modeling_utils, []
+    monkeypatch.setattr(owner, "safe_save_file", owner.safe_save_file)  # which undoes it all
+    with enabled():
+        inner = owner.safe_save_file
+        owner.safe_save_file = lambda *it, **options: calls.append(inner(*it, **options))
+    with devbuf.profile() as profile:
+        build().save_pretrained(tmp_path)
+    assert len(calls) == 1 and not profile.records
+    monkeypatch.undo()
+
+
+def test_another_threads_block_does_not_turn_verifying_off():
+    other = enabled(verify=False)
+    with enabled(), concurrent.futures.ThreadPoolExecutor(1) as pool:
+        pool.submit(other.__enter__).result()
+        try:
+            assert devbuf.transformers._verifying() is True
+            assert pool.submit(devbuf.transformers._verifying).result() is False
+        finally:
+            other.__exit__(None, None, None)
+
+
 def test_a_load_outlasts_the_block_of_another_thread(saved, added, monkeypatch):
     folder, allocate = saved("mixtral"), _pretrained.allocate
     started, left = threading.Event(), threading.Event()

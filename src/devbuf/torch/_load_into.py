@@ -17,14 +17,22 @@ from torch.nn.modules.module import _IncompatibleKeys
 from devbuf import Array
 from devbuf._checkpoints.garbage import without_collections
 from devbuf._checkpoints.paths import some_of
-from devbuf._checkpoints.tensors import Progress, describe_all, size_of
+from devbuf._checkpoints.tensors import Progress, describe, describe_all, size_of
 from devbuf._native import _shared_bytes
 from devbuf.safetensors._checkpoint import Source
 from devbuf.torch._mover import Mover
-from devbuf.torch._placeholders import Placeholders
+from devbuf.torch._placeholders import Placeholders, storage_id
 from devbuf.torch._sources import Opened, Placement
 from devbuf.torch._survey import EXTRA_STATE, Survey
-from devbuf.torch._tensors import CPU, PLAIN, DeviceLike, allocate, has_plain_bytes, resolve
+from devbuf.torch._tensors import (
+    CPU,
+    PLAIN,
+    DeviceLike,
+    allocate,
+    has_plain_bytes,
+    is_movable,
+    resolve,
+)
 
 _Copies = dict[str, tuple[Any, Array, Any]]  # by name: the destination, the source and its CRC
 
@@ -53,7 +61,7 @@ def load_into(
     where = CPU if device is None else resolve(device)
     with contextlib.ExitStack() as stack:
         with without_collections():
-            opened = Opened(source, verify, CPU)
+            opened = Opened(source, verify, CPU, any_values=True)
             state = opened.mapping()
             survey = Survey(module, state)
             copies = _plain_copies(module, survey, opened)
@@ -82,23 +90,34 @@ def load_into(
 
 def _plain_copies(module: torch.nn.Module, survey: Survey, opened: Opened) -> _Copies:
     copies, problems, state = {}, [], opened.mapping()
+    # The last of a tensor's names wins, so one name under a hook takes the others along.
+    hooked = {id(it) for name, it in survey.tensors.items() if name not in survey.plain}
     for name, dst in survey.plain.items():
         value = state.get(name)
         if not isinstance(value, (Array, torch.Tensor)):
-            continue
-        if dst.shape != value.shape:
+            if name in state and not torch.overrides.is_tensor_like(value):
+                problems.append(
+                    f'While copying the parameter named "{name}", expected torch.Tensor or'
+                    f" Tensor-like object from checkpoint but received {type(value)}"
+                )
+        elif dst.shape != value.shape:
             if dst.ndim or value.shape != (1,):  # as PyTorch once saved scalars
                 problems.append(
                     f"size mismatch for {name}: copying a param with shape"
                     f" {torch.Size(value.shape)} from checkpoint, the shape in current model is"
                     f" {dst.shape}."
                 )
-        elif (found := opened.unread(name, value)) and (
-            has_plain_bytes(dst) or _is_plain_meta(dst)
-        ):
-            copies[name] = dst, found[0], found[1]
+        elif id(dst) not in hooked and (has_plain_bytes(dst) or _is_plain_meta(dst)):
+            if found := opened.unread(name, value):
+                copies[name] = dst, found[0], found[1]
+            elif is_movable(value):
+                copies[name] = dst, describe(name, value), None
     if problems:
         raise _refusal(module, opened, problems)
+    # If the module loads from its own memory, the result depends on the order of PyTorch's copies.
+    given = {storage_id(it) for it in state.values() if isinstance(it, torch.Tensor)}
+    if not opened.pickled and given and given & set(map(storage_id, survey.tensors.values())):
+        return {}
     return copies
 
 
@@ -172,6 +191,7 @@ def _load_rest(
         for key, it in metas.items()
     }
     survey.replace(made)
+    storages = {id(it): it.untyped_storage() for it in made.values()}
     unfilled: set[int] = set()
 
     def excuse_ties(_: object, keys: _IncompatibleKeys) -> None:
@@ -181,16 +201,19 @@ def _load_rest(
     try:
         with module.register_load_state_dict_post_hook(excuse_ties), placeholders:
             result = module.load_state_dict(state, strict)
-    except RuntimeError:
+    except Exception:
         if not placeholders.failure:
+            # The traceback keeps the whole state dict, so read_kept() would read all of it.
+            placeholders.read_under([*module.parameters(), *module.buffers()])
             raise
     finally:
-        kept = placeholders.used - unfilled if not placeholders.failure else set()
+        reset = {id(it) for it in made.values() if it.untyped_storage() is not storages[id(it)]}
+        kept = (placeholders.used | reset) - unfilled if not placeholders.failure else set()
         survey.replace({id(it): metas[key] for key, it in made.items() if id(it) not in kept})
     if placeholders.failure:
         raise placeholders.failure
     del state
-    placeholders.leave_none_in(module)
+    placeholders.read_kept()
     return result
 
 
@@ -211,6 +234,6 @@ def _state_for(
         else:
             state[name] = opened.read(name, value, mover, place, None)
     mover.finish()
-    if hasattr(opened.obj, "_metadata"):
-        state._metadata = opened.obj._metadata
+    if (metadata := getattr(opened.obj, "_metadata", None)) is not None:
+        state._metadata = metadata
     return state  # type: ignore[no-any-return]

@@ -54,8 +54,9 @@ class Mover:
         self._pending: collections.deque[Piece] = collections.deque()
         self._streams: dict[int, torch.cuda.Stream] = {}
         self._changed = threading.Condition()
-        self._thread: threading.Thread | None = None
-        self._running = self._stopping = False
+        self._thread: threading.Thread | None = None  # the last one that was made
+        self._active: threading.Thread | None = None  # only this thread may take pieces
+        self._moving = threading.RLock()  # which a thread holds while it takes and moves pieces
         self._can_start = True
         self._failure: BaseException | None = None
         self._landed = self._landed_bytes = self._added_bytes = self._bypassed_bytes = 0
@@ -76,16 +77,17 @@ class Mover:
             self._copy_by_pytorch(name, dst, src, crc)
             return
         if dst.is_cuda:
-            self.follow_stream(dst)
+            self._follow_stream(dst.get_device())
+        if src.path is None and (home := src.device).is_cuda and torch.cuda.is_initialized():
+            self._follow_stream(int(str(home).removeprefix("cuda:")))
         self._pending.append(Piece(name, describe(name, dst), src, crc, stored != dst.dtype))
         self.added += 1
         self._added_bytes += src.nbytes
-        if not self._running and self._added_bytes - self._landed_bytes >= THREAD_MIN_BYTES:
+        if not self._active and self._added_bytes - self._landed_bytes >= THREAD_MIN_BYTES:
             self._start()
 
-    def follow_stream(self, tensor: torch.Tensor) -> None:
-        """Puts the thread's work after that of the caller's current stream on the tensor's GPU."""
-        gpu = tensor.get_device()
+    def _follow_stream(self, gpu: int) -> None:
+        """Puts the thread's work after that of the caller's current stream on that GPU."""
         known = self._streams.get(gpu)
         # The public call makes a Stream, which takes longer than all the rest of add().
         if known is None or known.cuda_stream != torch._C._cuda_getCurrentRawStream(gpu):
@@ -98,9 +100,11 @@ class Mover:
         """Returns once the pieces have landed that had been queued when `added` was `count`."""
         if self._landed < count:
             with self._changed:
-                self._changed.wait_for(lambda: self._landed >= count or not self._running)
+                self._changed.wait_for(lambda: self._landed >= count or not self._active)
         while self._landed < count:
             self._raise_failure()
+            for gpu in self._streams:  # a generator can be resumed under another stream
+                self._follow_stream(gpu)
             self._move_batch(self._batch_bytes)
 
     def finish(self) -> None:
@@ -123,35 +127,36 @@ class Mover:
     def _start(self) -> None:
         if self._failure or not self._can_start:
             return
-        thread = threading.Thread(target=self._run, name="devbuf move")
-        self._running = True
+        self._thread = self._active = threading.Thread(target=self._run, name="devbuf move")
         try:
-            thread.start()
-            self._thread = thread
+            self._thread.start()
         except RuntimeError:  # no thread starts while Python is ending
-            self._running = self._can_start = False
+            self._active, self._can_start = None, False
 
     def _run(self) -> None:
-        try:
-            # devbuf orders each use of a tensor after the calling thread's current stream.
-            for stream in self._streams.values():
-                torch.cuda.set_stream(stream)
-            while self._pending and not self._stopping:
-                self._move_batch(self._batch_bytes)
-        except BaseException as problem:
-            self._failure = problem
-        finally:
+        thread = threading.current_thread()
+        with self._moving:
+            try:
+                # devbuf orders each use of a tensor after the calling thread's current stream.
+                for stream in self._streams.values() if self._active is thread else ():
+                    torch.cuda.set_stream(stream)
+                while self._pending and self._active is thread:
+                    self._move_batch(self._batch_bytes)
+            except BaseException as problem:
+                self._failure = problem
             with self._changed:
-                self._running = False
+                if self._active is thread:
+                    self._active = None
                 self._changed.notify()
 
     def _stop(self) -> None:
-        self._stopping = True
+        """The lock decides, since Ctrl-C in start() or join() makes a live thread look dead."""
+        self._active = None
+        with self._moving:
+            thread = self._thread
         # A generator that owns a Mover can be collected on the Mover's own thread.
-        if self._thread is not threading.current_thread():
-            if self._thread:
-                self._thread.join()
-            self._stopping = False
+        if thread and thread.is_alive() and thread is not threading.current_thread():
+            thread.join()
 
     def _raise_failure(self) -> None:
         if self._failure:

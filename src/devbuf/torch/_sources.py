@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import functools
 import pickle
 from collections.abc import Callable, Mapping
@@ -17,23 +18,31 @@ from devbuf._checkpoints.held_file import HeldFile
 from devbuf._checkpoints.index import is_index
 from devbuf._checkpoints.paths import as_path, check_finished
 from devbuf._checkpoints.stored import Stored, open_files
-from devbuf._checkpoints.tensors import describe_all, size_of
+from devbuf._checkpoints.tensors import describe, describe_all, size_of
 from devbuf.safetensors._checkpoint import EXTENSION, Source, stored_in
 from devbuf.torch import _pickles, _zips
 from devbuf.torch._mover import Mover
 from devbuf.torch._pickles import Stub
+from devbuf.torch._survey import EXTRA_STATE
 from devbuf.torch._tensors import CPU, PLAIN, allocate, dtype_of, floats_as, resolve
 
 # Takes the device that a tensor was saved from, and returns the one to load it on.
 Placement = Callable[[str], torch.device]
+_ONLY_WEIGHTS = "\ndevbuf always loads with weights_only=True. For False, call torch.load itself."
 
 
 class Opened:
     """`obj` is the saved object, in which each tensor that has yet to be read is an Array, if it is
     from safetensors, or else on the meta device. A file that only torch.load can read has been
-    loaded already, with `fallback` as its map_location."""
+    loaded already, with `fallback` as its map_location.
 
-    def __init__(self, source: Source, verify: bool, fallback: torch.device | None) -> None:
+    With `any_values`, a mapping may also hold what is no operand. That stays as it is, and so do
+    PyTorch's tensors and a module's extra state.
+    """
+
+    def __init__(
+        self, source: Source, verify: bool, fallback: torch.device | None, any_values: bool = False
+    ) -> None:
         self._verify, self._fallback = verify, fallback
         self._stubs: dict[int, Stub] = {}  # by the id of the tensor
         self._crcs: Mapping[str, int] = {}
@@ -42,12 +51,18 @@ class Opened:
         self.pickled, self.by_pytorch = path is not None, False
         if path is None:
             self.stored = stored_in(source)
-            self.obj = describe_all(self.stored.tensors)
-            self.files = self.stored.files_of(self.obj.values())
+            if any_values and not self.stored.path:
+                pairs = self.stored.tensors.items()
+                self.obj = collections.OrderedDict((k, _as_array(k, it)) for k, it in pairs)
+                self.obj._metadata = getattr(source, "_metadata", None)
+                arrays = {name: it for name, it in self.obj.items() if type(it) is Array}
+            else:
+                self.obj = arrays = describe_all(self.stored.tensors)
+            self.files = self.stored.files_of(arrays.values())
             for file in self.files:
                 file.check_intact()
             if verify:
-                self._crcs = self.stored.checksums_of(self.obj)
+                self._crcs = self.stored.checksums_of(arrays)
         else:
             self.stored = open_files(path)
             self.files = self.stored.files.values()
@@ -67,7 +82,8 @@ class Opened:
                 obj = self._read_pickle(file)
             except (ValueError, pickle.UnpicklingError, torch.OutOfMemoryError) as problem:
                 kind = ValueError if isinstance(problem, ValueError) else type(problem)
-                raise kind(f"{file.path}: {problem}") from None
+                remedy = _ONLY_WEIGHTS if kind is pickle.UnpicklingError else ""
+                raise kind(f"{file.path}: {problem}{remedy}") from None
             file.check_intact()
             if not stored.index:
                 return obj
@@ -154,6 +170,13 @@ class Opened:
         flat = allocate(stub.name, src, place(stub.location), floats_as(wanted, stored))
         mover.add(stub.name, flat, src, stub.record.crc if self._verify else None)
         return flat.untyped_storage()
+
+
+def _as_array(name: str, value: Any) -> Any:
+    if not (isinstance(value, torch.Tensor) or str(name).endswith(EXTRA_STATE)):
+        with contextlib.suppress(TypeError):
+            return describe(name, value)
+    return value
 
 
 def _become(tensor: torch.Tensor, real: torch.Tensor) -> None:

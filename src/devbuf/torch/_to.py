@@ -5,7 +5,8 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections import UserDict
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import torch
@@ -30,6 +31,10 @@ Movable = TypeVar("Movable")
 AHEAD_BYTES = 768 << 20
 # PyTorch is quicker at converting less than this on the host.
 CONVERTED_MIN_BYTES = 1 << 20
+
+_STOCK_APPLIES = torch.nn.Module._apply, torch.nn.RNNBase._apply
+_META = torch.device("meta")
+_Target = tuple[torch.device, torch.dtype]
 
 
 def to(obj: Movable, device: DeviceLike, *, dtype: torch.dtype | None = None) -> Movable:
@@ -93,7 +98,7 @@ class _Nest:
             return _move_module(obj, self.device, self.dtype)
         if isinstance(obj, torch.nn.utils.rnn.PackedSequence):  # its batch sizes stay on the host
             return obj.to(self.device, dtype=self.dtype)
-        if isinstance(obj, (MutableMapping, list)):
+        if isinstance(obj, (dict, list, UserDict)):  # other copies could share their contents
             new = copy.copy(obj)
             for key, it in obj.items() if isinstance(obj, Mapping) else enumerate(obj):
                 new[key] = self.move(it)
@@ -112,9 +117,12 @@ def _move_module(module: Any, device: torch.device, dtype: torch.dtype | None) -
     if "_apply" in own or device.type not in PLACES:
         return module.to(device) if dtype is None else module.to(device, dtype)
     apply = module._apply
+    # An override of _apply() may skip its tensors or change them first, so none is read ahead.
+    overriding = [it for it in module.modules() if not _has_stock_apply(it)]
+    unknown = {id(it) for each in overriding for it in _tensors_of(each)}
 
     def apply_ahead(convert: Callable[..., torch.Tensor], *more: Any, **options: Any) -> Any:
-        with without_collections(), _converting_ahead(module, convert) as quicker:
+        with without_collections(), _converting_ahead(module, convert, unknown) as quicker:
             return apply(quicker, *more, **options)
 
     own["_apply"] = apply_ahead
@@ -124,15 +132,24 @@ def _move_module(module: Any, device: torch.device, dtype: torch.dtype | None) -
         del own["_apply"]
 
 
-@contextlib.contextmanager
-def _converting_ahead(module: Any, convert: Callable[..., torch.Tensor]) -> Iterator[Any]:
-    @functools.cache
-    def target(device: torch.device, dtype: torch.dtype) -> tuple[torch.device, torch.dtype]:
-        probe = convert(torch.empty(0, dtype=dtype, device=device))
-        return probe.device, probe.dtype
+def _has_stock_apply(module: Any) -> bool:
+    return getattr(module._apply, "__func__", None) in _STOCK_APPLIES
 
-    def target_of(tensor: torch.Tensor) -> tuple[torch.device, torch.dtype]:
-        return target(tensor.device, tensor.dtype)
+
+@contextlib.contextmanager
+def _converting_ahead(
+    module: Any, convert: Callable[..., torch.Tensor], unknown: set[int]
+) -> Iterator[Any]:
+    @functools.cache
+    def target(device: torch.device, dtype: torch.dtype, axes: int) -> _Target:
+        # These strides are of no memory format, so asking for any format changes them.
+        probe = torch.empty((2,) * axes or 0, dtype=dtype, device=device).transpose(0, -1)
+        new = convert(probe)
+        return (new.device, new.dtype) if new.stride() == probe.stride() else (_META, dtype)
+
+    def target_of(tensor: torch.Tensor) -> _Target:
+        """It is on the meta device if PyTorch has to convert this tensor."""
+        return target(tensor.device, tensor.dtype, tensor.ndim if tensor.ndim in (4, 5) else 0)
 
     def is_ours(tensor: torch.Tensor) -> bool:
         if not has_plain_bytes(tensor):
@@ -141,26 +158,29 @@ def _converting_ahead(module: Any, convert: Callable[..., torch.Tensor]) -> Iter
         return _is_worth_it(tensor, device, dtype) and device.type in PLACES
 
     # Each tensor leaves these as it is done, so that its old memory is freed, as it is by PyTorch.
-    waiting = {id(it): it for it in _tensors_of(module) if is_ours(it)}
+    waiting = {id(it): it for it in _tensors_of(module) if id(it) not in unknown and is_ours(it)}
     ready: dict[int, torch.Tensor] = {}
 
     def sizes() -> Iterator[tuple[int, int]]:
         for key in list(waiting):
             yield key, waiting[key].numel() * target_of(waiting[key])[1].itemsize
 
+    def new_for(old: torch.Tensor) -> torch.Tensor:
+        device, dtype = target_of(old)
+        return with_huge_pages(torch.empty_like(old, dtype=dtype, device=device))
+
     def start(key: int, mover: Mover) -> tuple[int, torch.Tensor]:
         # devbuf gets each tensor's `data`, since swap_tensors() refuses a tensor that is exported.
-        old = waiting[key].data
-        device, dtype = target_of(old)
-        new = with_huge_pages(torch.empty_like(old, dtype=dtype, device=device))
-        if old.is_cuda:
-            mover.follow_stream(old)
+        new = new_for(old := waiting[key].data)
         mover.add("", new.data, asarray(old))
         return key, new
 
     def quicker(tensor: torch.Tensor) -> torch.Tensor:
         if (key := id(tensor)) not in waiting:
-            return convert(tensor)
+            if not is_ours(tensor) or (tensor.requires_grad and torch.is_grad_enabled()):
+                return convert(tensor)
+            copy_batch([(new := new_for(tensor.data)).data], [tensor.data], cast=True)
+            return new
         while key not in ready:
             ready.update([next(results)])
         del waiting[key]
