@@ -8,6 +8,8 @@ import pytest
 import devbuf
 from devbuf._cli import cases
 from devbuf._cli.harness import measure
+from devbuf._cli.peers import import_torch_layer
+from devbuf._cli.torch_cases import torch_jobs
 from support import MIB, ROOT, holding, output_of, python
 from support.disk import has_direct_io
 
@@ -24,6 +26,7 @@ def test_json_has_every_case_and_names_what_was_skipped(device):
     for subject in ("fill", "from pageable memory", " x 256 B", "transpose", "from a cached file"):
         assert any(subject in title for title in titles)
     assert ("1 MiB to pageable memory" in titles) == device.is_cuda
+    assert any(".pt file" in title for title in titles) == ("PyTorch" not in report["skipped"])
     medians = {it["case"]: it["median"] for it in ours}
     assert len(medians) == len(titles)
     for it in report["results"]:
@@ -54,6 +57,26 @@ def test_wrong_bytes_stop_the_run(device):
     sides = {"right": "dst.copy_from(data)", "short": "dst[:-1].copy_from(data[:-1])"}
     with pytest.raises(SystemExit, match="short wrote the wrong bytes"):
         measure(cases.writing("copy", names, sides, names["dst"], data), (), lambda: None)
+
+
+def test_each_pytorch_job_checks_the_bytes_of_both_sides(where):
+    torch = pytest.importorskip("torch")
+    import_torch_layer()
+    names = {"devbuf": devbuf, "torch": torch}
+    peers = types.SimpleNamespace(device=devbuf.Device(where), names=names, waiting=dict)
+    stock = {
+        "saved": "torch.save({**weights, 'w9': weights['w9'] + 1}, path)",
+        "into": "pass",
+        "": "out.update({name: it.to(device, dtype).flip(0) for name, it in state.items()})",
+    }
+    titles = []
+    for case in torch_jobs(peers, MIB):
+        titles.append(case.name)
+        assert [it.side for it in measure(case, (), lambda: None)] == ["devbuf", "PyTorch"]
+        case.sides["PyTorch"] = next(code for word, code in stock.items() if word in case.name)
+        with pytest.raises(SystemExit, match="PyTorch wrote the wrong bytes"):
+            measure(case, (), lambda: None)
+    assert len(set(titles)) == 4
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is", "ignore:Detected an existing checkpoint")

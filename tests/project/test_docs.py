@@ -4,9 +4,11 @@ import os
 import re
 import subprocess
 import sys
+import zipfile
 
 import pytest
 
+import devbuf.safetensors
 from support import MIB, ROOT, noise, python
 from support.checkpoints import encoded, small_model, write_shards
 from support.manual import examples_in, run_examples
@@ -80,6 +82,51 @@ def test_demo_loads_a_model(device, tmp_path, name):
     assert (result.returncode, result.stderr) == (0, "")
     assert ("3 tensors, 248 bytes" if name else "5 tensors, 2,651 bytes") in result.stdout
     assert re.search(r"GB/s.*every byte checked\nbound +the (disk|host|bus)", result.stdout)
+    assert "tensors verified: the checkpoint has no checksums" in result.stdout
+
+
+def test_demo_verifies_checksums_and_names_a_damaged_tensor(device, tmp_path):
+    path, data = tmp_path / "a.safetensors", noise(1000)
+    devbuf.safetensors.save({"first": noise(30, 1), "second": data}, path, checksums=True)
+    result = demo(path, "--device", device)
+    assert result.returncode == 0 and "2 of 2 tensors verified: the checksums hold" in result.stdout
+    path.write_bytes(path.read_bytes().replace(data, data[:-1] + bytes([data[-1] ^ 1])))
+    result = demo(path, "--device", device)
+    assert result.returncode == 2 and "verified" not in result.stdout
+    assert re.search(r"'second'.*a\.safetensors.* is damaged", result.stderr)
+
+
+def demo_and_then(before, after, *arguments):
+    code = f"import sys; {before}; from devbuf._cli.main import main; status = main(); {after}"
+    return python("-c", code, *arguments, "--device", "cpu")
+
+
+@pytest.mark.parametrize(
+    ("file", "source"),
+    [
+        ("a.pt", "a.pt"),
+        ("any name", "any name"),
+        ("pytorch_model.bin", ""),
+        ("pytorch_model.bin.index.json", "pytorch_model.bin.index.json"),
+        (".metadata", ""),
+    ],
+)
+def test_demo_names_the_extra_that_pytorchs_formats_need(file, source, tmp_path):
+    with zipfile.ZipFile(tmp_path / file, "w") as archive:
+        archive.writestr("archive/data.pkl", b"")
+    result = demo_and_then("sys.modules['torch'] = None", "sys.exit(status)", tmp_path / source)
+    assert (result.returncode, result.stdout) == (2, "")
+    assert "devbuf[torch]" in result.stderr and "Traceback" not in result.stderr
+
+
+@pytest.mark.parametrize("name", ["a.safetensors", "a.zip", "a.bin"])
+def test_demo_imports_no_pytorch_for_other_files(name, tmp_path):
+    (tmp_path / "a.safetensors").write_bytes(encoded(small_model()))
+    (tmp_path / "a.bin").write_bytes(b"\x80\x02" + noise(100))
+    with zipfile.ZipFile(tmp_path / "a.zip", "w") as archive:
+        archive.writestr("notes/text", b"words")
+    result = demo_and_then("pass", "print(status, 'torch' in sys.modules)", tmp_path / name)
+    assert "every byte checked" in result.stdout and result.stdout.endswith("0 False\n")
 
 
 def test_demo_draws_a_bar_on_a_terminal(tmp_path):

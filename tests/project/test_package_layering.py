@@ -19,6 +19,8 @@ MAY_IMPORT = {
 }
 # The extras, and the only layers that may import each. The benchmark finds its peers by name.
 EXTRAS = {"torch": {"torch", "transformers"}, "transformers": {"transformers"}, "numpy": set()}
+# The one module of the command line that may import PyTorch and devbuf.torch.
+TORCH_DEMO = "devbuf._cli.torch_demo"
 PRIVATE_NATIVES = {
     "devbuf._native._as_typed": {"_checkpoints"},
     "devbuf._native._shared_bytes": set(MAY_IMPORT),
@@ -62,6 +64,7 @@ def test_layers_use_only_public_names_and_the_layers_below(modules):
         for used in imports_in(tree):
             if used.startswith("devbuf") and used not in public and layer_of(used) != layer:
                 allowed = f"devbuf.{layer_of(used)}" in MAY_IMPORT[layer]
+                allowed |= (name, layer_of(used)) == (TORCH_DEMO, "torch")
                 assert allowed or layer in PRIVATE_NATIVES.get(used, ()), f"{name} imports {used}"
 
 
@@ -75,7 +78,18 @@ def test_the_engine_imports_no_layer(modules):
 def test_an_extra_is_imported_only_by_the_modules_named_after_it(modules):
     for name, tree in modules.items():
         for library in {it.partition(".")[0] for it in imports_in(tree)} & set(EXTRAS):
-            assert layer_of(name) in EXTRAS[library], f"{name} imports {library}"
+            allowed = layer_of(name) in EXTRAS[library] or (name, library) == (TORCH_DEMO, "torch")
+            assert allowed, f"{name} imports {library}"
+
+
+def test_the_command_line_imports_its_module_for_pytorch_only_within_a_function(modules):
+    def uses_it(tree):
+        return any(it.startswith(TORCH_DEMO) for it in imports_in(tree))
+
+    users = [tree for tree in modules.values() if uses_it(tree)]
+    assert users
+    for tree in users:
+        assert all(isinstance(it, ast.FunctionDef) for it in tree.body if uses_it(it))
 
 
 def test_no_modules_of_the_layers_import_each_other_in_a_circle(modules):

@@ -1,5 +1,5 @@
-"""Loads a safetensors model, or moves any other file or generated data. It checks every byte and
-prints the rates.
+"""Loads a model and verifies its checksums, or moves any other file or generated data. It prints
+the rates.
 
 `python -m devbuf bench` measures devbuf beside whichever of NumPy, PyTorch, CuPy and cuda.core
 are installed.
@@ -8,6 +8,7 @@ are installed.
 from __future__ import annotations
 
 import argparse
+import itertools
 import sys
 from pathlib import Path
 
@@ -43,7 +44,8 @@ def parse(arguments: list[str]) -> argparse.Namespace:
             "file",
             nargs="?",
             type=Path,
-            help="a .safetensors file, its index or its folder, or any data (default: generated)",
+            help="a .safetensors, .pt or .bin file, an index, the folder of a model or of a"
+            " distributed checkpoint, or any data (default: generated)",
         )
         parser.add_argument("--mib", type=int, default=512, help="how much data to generate")
         for flag, (what, folder) in FOLDERS.items():
@@ -60,21 +62,45 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     return options
 
 
+def run_on_pytorch(device: devbuf.Device, source: Path) -> None:
+    from devbuf._cli.peers import import_torch_layer
+
+    try:
+        import_torch_layer()
+    except ImportError as problem:
+        raise ValueError(
+            f"{source} is in PyTorch's format, so it needs the extra devbuf[torch] ({problem})"
+        ) from None
+    from devbuf._cli.torch_demo import demonstrate_pytorch
+
+    demonstrate_pytorch(device, source)
+
+
 def run(options: argparse.Namespace) -> int:
     # Imported late, so that a build system which asks for a folder does not wait for them.
     from devbuf._cli.cases import MIB, headline
     from devbuf._cli.demo import demonstrate
     from devbuf._cli.model_demo import demonstrate_model, is_model
-    from devbuf._cli.peers import Peers
+    from devbuf._cli.peers import Peers, import_torch_layer
     from devbuf._cli.report import report
+    from devbuf._cli.torch_cases import torch_jobs
+    from devbuf._cli.torch_sources import needs_pytorch
 
     device = devbuf.Device(options.device) if options.device else devbuf.default_device()
+    if not options.bench and options.file and needs_pytorch(options.file):
+        run_on_pytorch(device, options.file)
+        return 0
     if not options.bench and options.file and is_model(options.file):
         return 0 if demonstrate_model(device, options.file) else 1
     if not options.bench:
         return 0 if demonstrate(device, options.file, options.mib * MIB) else 1
     peers = Peers(device)
-    report(peers, headline(peers, options.mib * MIB), options.json)
+    cases = headline(peers, options.mib * MIB)
+    if "PyTorch" not in peers.absent:
+        peers.start("devbuf.torch", import_torch_layer, on_cpu=True)
+        if "devbuf.torch" not in peers.absent:
+            cases = itertools.chain(cases, torch_jobs(peers, options.mib * MIB))
+    report(peers, cases, options.json)
     return 0
 
 

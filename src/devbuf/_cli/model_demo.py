@@ -7,8 +7,9 @@ import os
 import resource
 import sys
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import devbuf
 from devbuf import safetensors
@@ -20,6 +21,12 @@ from devbuf._cli.demo import best_seconds, describe
 from devbuf.safetensors._checkpoint import EXTENSION, stored_in
 
 CHECKED_AT_ONCE = 32 * MIB
+
+
+class Timing(NamedTuple):
+    rate: float
+    seconds: float
+    bound: str
 
 
 def is_model(path: Path) -> bool:
@@ -80,33 +87,59 @@ def comparisons(loaded: Mapping[str, devbuf.Array], path: Path) -> Iterator[tupl
                     yield len(part), part == file.read(len(part))
 
 
-def demonstrate_model(device: devbuf.Device, source: Path) -> bool:
-    with safetensors.open(source) as model:
-        path, count, size = model.path, len(model), sum(it.nbytes for it in model.values())
-        # The index may name tensors that no shard has. The others can still be loaded.
-        absent = sorted(stored_in(model).absent)
-        chosen = dict(model) if absent else path
+def announce(device: devbuf.Device, path: Path, size: int, count: int | None = None) -> None:
     if size > (free := device.memory_info()[0]):
         raise ValueError(f"{path} holds {size:,} bytes, but {device} has only {free:,} free")
     describe(device)
-    print(f"model    {count:,} tensors, {size:,} bytes, {path}")
-    if absent:
-        print(f"absent   {some_of(absent)}: in the index, but not in the shard that it gives")
+    tensors = "" if count is None else f"{count:,} tensors, "
+    print(f"model    {tensors}{size:,} bytes, {path}", flush=True)
+
+
+def timed_load(
+    device: devbuf.Device, size: int, load: Callable[[Progress], Any]
+) -> tuple[Any, Timing]:
     print(flush=True)
     bus = bus_rate(device) if device.is_cuda else None
-
     with progress_bar("loading") as progress:
         from_disk, start = bytes_read_from_disks(), time.perf_counter()
-        loaded = safetensors.load(chosen, device, progress=progress)
+        loaded = load(progress)
         seconds, from_disk = time.perf_counter() - start, bytes_read_from_disks() - from_disk
+    rate = size / seconds
+    return loaded, Timing(rate, seconds, bound_of(rate, from_disk / max(size, 1), bus))
+
+
+def print_results(timing: Timing, verified: int, count: int, verdict: str = "") -> None:
+    """A checksum that does not hold has already ended the load with an error."""
+    print(f"load     {timing.rate / 1e9:.1f} GB/s, in {timing.seconds:.3f} s   {verdict}".rstrip())
+    print(f"bound    {timing.bound}")
+    if not count:
+        print("crc32    nothing to verify: the checkpoint holds no tensors")
+    elif not verified:
+        print(f"crc32    0 of {count:,} tensors verified: the checkpoint has no checksums")
+    else:
+        rest = "the others have no checksums" if verified < count else "the checksums hold"
+        print(f"crc32    {verified:,} of {count:,} tensors verified: {rest}")
+
+
+def demonstrate_model(device: devbuf.Device, source: Path) -> bool:
+    with safetensors.open(source) as model:
+        path, count, size = model.path, len(model), sum(it.nbytes for it in model.values())
+        stored = stored_in(model)
+        verified = len(stored.checksums_of(model))
+        # The index may name tensors that no shard has. The others can still be loaded.
+        absent = sorted(stored.absent)
+        chosen = dict(model) if absent else path
+    announce(device, path, size, count)
+    if absent:
+        print(f"absent   {some_of(absent)}: in the index, but not in the shard that it gives")
+    loaded, timing = timed_load(
+        device, size, lambda it: safetensors.load(chosen, device, progress=it)
+    )
     right, done = True, 0
     with progress_bar("checking") as progress:
         for more, same in comparisons(loaded, path):
             right, done = right and same, done + more
             if progress:
                 progress(done, size)
-
-    verdict = "every byte checked" if right else "WRONG BYTES"
-    print(f"load     {size / seconds / 1e9:.1f} GB/s, in {seconds:.3f} s   {verdict}")
-    print(f"bound    {bound_of(size / seconds, from_disk / max(size, 1), bus)}")
+    print_results(timing, verified, count, "every byte checked" if right else "WRONG BYTES")
     return right

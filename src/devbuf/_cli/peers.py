@@ -10,6 +10,13 @@ import devbuf
 from devbuf._cli.harness import library_of
 
 
+def import_torch_layer() -> None:
+    """Raises ImportError unless PyTorch is there, and recent enough for devbuf.torch."""
+    if (version := import_module("torch").__version__) < "2.6":  # it compares as a version
+        raise ImportError(f"PyTorch {version} is older than 2.6")
+    import_module("devbuf.torch")
+
+
 class Peers:
     """For memory `x`, a case's names have n_x for NumPy, t_x for PyTorch, c_x for CuPy and k_x for
     cuda.core. The streams are s, ts, cs and ks."""
