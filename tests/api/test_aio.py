@@ -244,6 +244,7 @@ def test_thousands_of_writes_behind_a_stall(run, gpu):
 @pytest.mark.parametrize(
     "later", ["fill", "upload", "no stream", "export", "another stream", "handle"]
 )
+@pytest.mark.sweep
 def test_later_calls_never_overtake_a_write(run, gpu, any_stream, foreign, later):
     buffer = zeros(8 * MIB, gpu, "managed" if later == "export" else "device")
     tail, address, second = buffer[-4:], buffer.ptr + 8 * MIB - 4, devbuf.Stream(gpu)

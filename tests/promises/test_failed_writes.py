@@ -203,6 +203,7 @@ def test_closing_a_file_raises_the_device_fault_that_kept_it_from_being_written(
 
 
 @pytest.mark.parametrize("way", endings.WAYS)
+@pytest.mark.sweep
 def test_however_the_process_ends_writes_finish_and_failures_are_printed(
     build, tmp_path, device, way
 ):

@@ -97,6 +97,7 @@ def make_producer(protocol, buffer, monkeypatch):
 @pytest.mark.parametrize("producer", [None, 1, 2], ids=["side", "default", "per-thread"])
 @pytest.mark.parametrize("consumer", ["none", "own", "foreign", 0, 2])
 @pytest.mark.parametrize("described_before", [False, True])
+@pytest.mark.sweep
 def test_operand_is_used_after_its_producer(
     gpu, foreign, monkeypatch, protocol, producer, consumer, described_before
 ):

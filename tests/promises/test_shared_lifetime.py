@@ -56,6 +56,7 @@ def ends_well(*program):
     ],
 )
 @pytest.mark.forks_among_threads
+@pytest.mark.sweep
 def test_a_child_stays_until_its_handles_are_received(program):
     ends_well(program)
 

@@ -116,6 +116,7 @@ def test_each_allocation_fails_in_turn_on_cpu(sweep, part):
         ("thread starts", "cpu", 3),
     ],
 )
+@pytest.mark.sweep
 def test_each_step_of_first_use_fails_in_turn(run, fault, device, at_least):
     failed, raised = map(int, run("support.first_use", fault, device).split())
     assert failed >= at_least

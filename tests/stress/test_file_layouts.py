@@ -85,6 +85,7 @@ def test_fill(device, store, small_chunks, data, shape, width):
 
 
 @given(st.data(), st.lists(long_shapes, max_size=8))
+@pytest.mark.sweep
 def test_batch_over_several_files(device, store, small_chunks, data, shapes):
     pairs = [draw_pair(data, device, store, ["i2"] * 2, [shape] * 2) for shape in shapes]
     dsts, srcs = ([pair[side].array for pair in pairs] for side in (0, 1))
@@ -147,6 +148,7 @@ def test_everyday_layouts(device, store, name):
 
 
 @pytest.mark.parametrize("offset", [0, 1, 4 * KIB])
+@pytest.mark.sweep
 def test_more_than_the_ring_holds(device, kind, store, offset):
     data = np.random.default_rng(0).bytes(40 * MIB + 5)
     file, back = store(bytes(offset + len(data))), devbuf.Buffer(len(data), device, kind=kind)
