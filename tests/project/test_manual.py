@@ -72,7 +72,7 @@ def call_of(name, function):
 
 @pytest.mark.parametrize("module_name", MODULES)
 def test_every_public_name_has_a_heading_and_its_signature(module_name):
-    if "torch" in module_name:
+    if "torch" in module_name or "transformers" in module_name:
         pytest.importorskip("torch")
     if "transformers" in module_name:
         pytest.importorskip("transformers", minversion="5")

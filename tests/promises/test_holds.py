@@ -186,7 +186,7 @@ def test_wait_never_unpins(driver, gpu, registered_min):
     with Gate(stream), tuned(registered_min=registered_min):
         devbuf.Buffer.pin(data).fill(7, stream=stream)
         devbuf.Buffer(300 * MIB, gpu, kind="pinned")[:4].fill(7, stream=stream)
-    held = driver.bytes_in_use(pinned=True)
+        held = driver.bytes_in_use(pinned=True)  # once the gate is open, the reaper may free them
     with driver.counting("cuMemHostUnregister", "cuMemFreeHost") as counts:
         stream.synchronize()
     assert not any(counts.values())

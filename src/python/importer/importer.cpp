@@ -108,8 +108,8 @@ class importer {
     import_buffer(object_, hints_, out_);
     // NumPy's datetime scalars export themselves as eight plain bytes. Decline for those, so that
     // __array_interface__ gives their real type.
-    return !hints_.array_interface || hints_.dlpack || hints_.byte_container ||
-           out_.array.type != dtype{} || out_.array.nbytes != 8 ||
+    return !hints_.array_interface || hints_.byte_container || out_.array.type != dtype{} ||
+           out_.array.nbytes != 8 ||
            !optional_attribute(object_, module_[word::dunder_array_interface]);
   }
 
