@@ -74,6 +74,9 @@ class FileSystemWriter(filesystem.FileSystemWriter):  # type: ignore[misc]
 
     def stage(self, state_dict: dict[str, Any]) -> dict[str, Any]:
         """Returns a copy of the state, once this writer's last background save has ended."""
+        # Where PyTorch's code writes, it would copy ahead on a stream of the new thread's current
+        # GPU, which is GPU 0 whatever the rank, and would wait for no other.
+        self.per_thread_copy_ahead = 0
         snapshot = self._stager.stage(state_dict)
         _folder.release_claims()
         return snapshot
