@@ -104,9 +104,10 @@ class Stager:
 
     def close(self) -> None:
         self.wait()
-        for it in self._copies:
+        copies = self._copies
+        self._forget()  # first, or after Ctrl-C the next save would write the emptied tensors
+        for it in copies:
             it.set_()  # a planner, or the traceback of a failure, may still have the tensor
-        self._forget()
 
     def stage(self, state: dict[str, Any]) -> dict[str, Any]:
         self.wait()
