@@ -1,5 +1,7 @@
 """Distributed checkpoints whose features meet: threads, interruptions, containers and damage."""
 
+import threading
+
 import pytest
 
 torch = pytest.importorskip("torch")
@@ -8,6 +10,7 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint import filesystem
 
 import devbuf.torch.dcp as ours
+from support import PATIENCE
 from support.dcp_states import assert_holds, quietly, weights
 
 pytestmark = quietly
@@ -36,3 +39,49 @@ def test_a_save_after_an_interrupted_close_is_whole(tmp_path, monkeypatch):
         writer.close()
     dcp.async_save(weights(seed=1), storage_writer=writer).result()
     assert_holds(tmp_path, weights(seed=1))
+
+
+class Held(dcp.DefaultSavePlanner):
+    """Its save stops before it writes, until `go` is set."""
+
+    def __init__(self):
+        super().__init__()
+        self.arrived, self.go = threading.Event(), threading.Event()
+
+    def finish_plan(self, plan):
+        self.arrived.set()
+        assert self.go.wait(PATIENCE)
+        return super().finish_plan(plan)
+
+
+def test_a_save_from_another_thread_waits_for_the_writers_last(tmp_path):
+    writer, planner = ours.FileSystemWriter(tmp_path / "0"), Held()
+    saving = dcp.async_save(weights(seed=0), storage_writer=writer, planner=planner)
+    assert planner.arrived.wait(PATIENCE)
+    options = {"storage_writer": writer, "checkpoint_id": tmp_path / "1"}
+    other = threading.Thread(target=dcp.save, args=[weights(seed=1)], kwargs=options)
+    other.start()
+    other.join(0.2)
+    planner.go.set()
+    other.join()
+    saving.result()
+    for seed in range(2):
+        assert_holds(tmp_path / str(seed), weights(seed=seed))
+
+
+def test_a_save_waits_for_one_that_a_callback_began(tmp_path):
+    writer, first, second, saves = ours.FileSystemWriter(tmp_path), Held(), Held(), []
+
+    def begin(seed, planner=None):
+        options = {"checkpoint_id": tmp_path / str(seed), "planner": planner}
+        saves.append(dcp.async_save(weights(seed=seed), storage_writer=writer, **options))
+
+    begin(0, first)
+    saves[0].add_done_callback(lambda _: begin(1, second))
+    threading.Timer(0.1, first.go.set).start()
+    threading.Timer(0.4, second.go.set).start()
+    begin(2)
+    for it in saves:
+        it.result()
+    for seed in range(3):
+        assert_holds(tmp_path / str(seed), weights(seed=seed))

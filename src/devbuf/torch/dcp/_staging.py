@@ -82,25 +82,29 @@ class Stager:
 
     def wait(self) -> None:
         """Afterwards, no save reads the memory that this Stager still has."""
-        if self._last is None:
-            return
-        save, snapshot = self._last
-        if snapshot() is not None:
-            save.begun.wait(START_SECONDS)
-        # A callback of the save's Future runs on the save's own thread.
-        if (thread := save.thread) and thread is not threading.current_thread():
+        while last := self._last:
+            save, snapshot = last
+            if snapshot() is not None:
+                save.begun.wait(START_SECONDS)
+            # A callback of the save's Future runs on the save's own thread.
+            in_callback = (thread := save.thread) is threading.current_thread()
             # The thread need not end, but it lets go of the snapshot once it has finished the save.
-            while thread.is_alive() and snapshot() is not None:
+            while thread and not in_callback and thread.is_alive() and snapshot() is not None:
                 thread.join(POLL_SECONDS)
-        if thread is None or save.pickled:
-            self._forget()
-        self._last = None
+            if self._last is not last:
+                continue  # a callback has begun another save
+            if thread is None or save.pickled:
+                self._forget()
+            if in_callback:
+                return  # other threads must still wait for it
+            self._last = None
 
-    def wait_if_caller(self) -> None:
-        """Waits only on the thread that called async_save, since the save itself gets here too."""
-        last = self._last
-        if last and last[0].caller is threading.current_thread():
-            self.wait()
+    def wait_if_outside(self) -> None:
+        """The save itself gets here too, and may do so before its thread is known."""
+        if last := self._last:
+            save, current = last[0], threading.current_thread()
+            if save.caller is current or save.thread not in (None, current):
+                self.wait()
 
     def close(self) -> None:
         self.wait()

@@ -63,13 +63,13 @@ class FileSystemWriter(filesystem.FileSystemWriter):  # type: ignore[misc]
         self.path = self.fs.init_path(path)
 
     def reset(self, checkpoint_id: StrPath | None = None) -> None:
-        self._stager.wait_if_caller()
+        self._stager.wait_if_outside()
         super().reset()
         if checkpoint_id:
             self._set_path(checkpoint_id)
 
     def storage_meta(self) -> Any:
-        self._stager.wait_if_caller()  # this is the first call of every save
+        self._stager.wait_if_outside()  # this is the first call of every save
         return super().storage_meta()
 
     def stage(self, state_dict: dict[str, Any]) -> dict[str, Any]:
