@@ -1,5 +1,6 @@
 """Distributed checkpoints whose features meet: threads, interruptions, containers and damage."""
 
+import collections
 import threading
 
 import pytest
@@ -11,7 +12,7 @@ from torch.distributed.checkpoint import filesystem
 
 import devbuf.torch.dcp as ours
 from support import PATIENCE
-from support.dcp_states import assert_holds, quietly, weights
+from support.dcp_states import assert_holds, load, quietly, weights
 
 pytestmark = quietly
 
@@ -85,3 +86,21 @@ def test_a_save_waits_for_one_that_a_callback_began(tmp_path):
         it.result()
     for seed in range(3):
         assert_holds(tmp_path / str(seed), weights(seed=seed))
+
+
+Pair = collections.namedtuple("Pair", "first second")
+
+
+def test_tensors_in_other_containers_are_staged_like_the_rest(where, tmp_path):
+    writer = ours.FileSystemWriter(tmp_path)
+    for value in (2, 3):
+        loss = torch.ones(2, device=where, requires_grad=True) * value  # deepcopy refuses it
+        state, planner = {"pair": Pair(loss, 1), "map": collections.UserDict(x=loss + 1)}, Held()
+        saving = dcp.async_save(state, storage_writer=writer, planner=planner)
+        loss.detach().zero_()
+        planner.go.set()
+        saving.result()
+        assert planner.state_dict["map.x"].is_cpu
+        loaded = load({"pair": None, "map.x": torch.zeros(2)}, tmp_path)
+        assert loaded["pair"].first.tolist() == [value] * 2
+        assert loaded["map.x"].tolist() == [value + 1] * 2

@@ -8,7 +8,7 @@ import sys
 import threading
 import traceback
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -174,7 +174,7 @@ class Stager:
             return sharded
         if isinstance(obj, torch.Tensor) and not hasattr(obj, "__create_write_items__"):
             return obj.detach().to(CPU, copy=True)
-        return copy.deepcopy(obj)
+        return copy.deepcopy(obj, copies)  # which takes the tensors that were found from there
 
     def _wrap(self, local: torch.Tensor, spec: Any) -> DTensor:
         """Making a DTensor takes longer than all else that is done for a tensor here."""
@@ -186,13 +186,13 @@ class Stager:
 
 def _collect(container: Any, found: _Found) -> None:
     """Finds the tensors of PyTorch's plain types, by their ids."""
-    for it in container.values() if isinstance(container, dict) else container:
+    for it in container.values() if isinstance(container, Mapping) else container:
         if type(it) is DTensor:
             it = it._local_tensor
         kind = type(it)
         if kind in PLAIN:
             found[id(it)] = it
-        elif kind in (list, tuple) or isinstance(it, dict):
+        elif kind not in _IMMUTABLE and isinstance(it, (list, tuple, Mapping)):
             _collect(it, found)
         elif kind is ShardedTensor:
             _collect([shard.tensor for shard in it.local_shards()], found)
