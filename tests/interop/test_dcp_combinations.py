@@ -12,7 +12,7 @@ from torch.distributed.checkpoint import filesystem
 
 import devbuf.torch.dcp as ours
 from support import PATIENCE
-from support.dcp_states import assert_holds, load, quietly, weights
+from support.dcp_states import assert_holds, failure_of, load, needs, quietly, save, weights
 
 pytestmark = quietly
 
@@ -104,3 +104,21 @@ def test_tensors_in_other_containers_are_staged_like_the_rest(where, tmp_path):
         loaded = load({"pair": None, "map.x": torch.zeros(2)}, tmp_path)
         assert loaded["pair"].first.tolist() == [value] * 2
         assert loaded["map.x"].tolist() == [value + 1] * 2
+
+
+@pytest.mark.parametrize("word", [b"torch.distributed", b"StorageMeta"])
+def test_any_damage_to_the_metadata_is_named(tmp_path, word):
+    save(weights(), tmp_path)
+    file = tmp_path / ".metadata"
+    file.write_bytes(file.read_bytes().replace(word, word.upper()))
+    assert f"{tmp_path} is truncated or damaged" in str(failure_of(load, weights(), tmp_path))
+
+
+@needs(dcp.save, "use_collectives")
+@pytest.mark.parametrize("name", [".metadata", "__0.metadata"])
+def test_damaged_metadata_is_not_hidden_by_the_other_kind(tmp_path, name):
+    dcp.save(weights(), storage_writer=ours.FileSystemWriter(tmp_path), use_collectives=False)
+    if name == ".metadata":
+        save(weights(seed=1), tmp_path)
+    (tmp_path / name).write_bytes(b"")
+    assert "truncated or damaged" in str(failure_of(load, weights(), tmp_path))

@@ -7,7 +7,6 @@ import contextlib
 import dataclasses
 import io
 import os
-import pickle
 from pathlib import Path
 from typing import Any
 
@@ -62,16 +61,20 @@ class FileSystemReader(filesystem.FileSystemReader):  # type: ignore[misc]
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> Any:
         """If this fails, PyTorch asks for the rank's own metadata, and some releases then drop both
-        errors. So that second call returns, and set_up_storage_reader raises the first error."""
+        errors. So that second call returns, and set_up_storage_reader raises the error."""
         earlier, self._failure = self._failure, None
-        try:
-            return self._read_metadata(*args, **kwargs)
-        except Exception as problem:
-            if earlier is None or "rank" not in kwargs:
-                self._failure = problem
-                raise
-            self._failure = earlier
-            return Metadata({})
+        again = earlier is not None and "rank" in kwargs
+        # If .metadata is there but cannot be read, a rank's own is that of an older checkpoint.
+        if not again or isinstance(earlier, FileNotFoundError):
+            try:
+                return self._read_metadata(*args, **kwargs)
+            except Exception as problem:
+                if not again:
+                    self._failure = problem
+                    raise
+                earlier = earlier if isinstance(problem, FileNotFoundError) else problem
+        self._failure = earlier
+        return Metadata({})
 
     def set_up_storage_reader(self, *args: Any, **kwargs: Any) -> None:
         failure, self._failure = self._failure, None
@@ -88,10 +91,13 @@ class FileSystemReader(filesystem.FileSystemReader):  # type: ignore[misc]
             return metadata
         try:
             return super().read_metadata(*args, **kwargs)
-        except (pickle.UnpicklingError, EOFError) as problem:
+        except OSError:
+            raise
+        except Exception as problem:  # a damaged pickle can raise anything
             raise ValueError(
-                f"the {_folder.METADATA} in {self.path} is truncated or damaged ({problem})"
-            ) from None
+                f"the {_folder.METADATA} in {self.path} is truncated or damaged, or needs code that"
+                f" is not installed ({type(problem).__name__}: {problem})"
+            ) from problem
 
     def read_data(self, plan: Any, planner: Any) -> Any:
         wanted = collections.defaultdict(list)
