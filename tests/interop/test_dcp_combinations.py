@@ -11,6 +11,7 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint import filesystem
 
 import devbuf.torch.dcp as ours
+from devbuf._checkpoints import commits
 from support import PATIENCE
 from support.dcp_states import assert_holds, failure_of, load, needs, quietly, save, weights
 
@@ -122,3 +123,14 @@ def test_damaged_metadata_is_not_hidden_by_the_other_kind(tmp_path, name):
         save(weights(seed=1), tmp_path)
     (tmp_path / name).write_bytes(b"")
     assert "truncated or damaged" in str(failure_of(load, weights(), tmp_path))
+
+
+def test_a_save_that_interrupts_a_commit_to_its_folder_is_refused(tmp_path, monkeypatch):
+    def interrupted(*arguments):
+        monkeypatch.undo()
+        assert "was interrupted" in str(failure_of(save, weights(seed=1), tmp_path))
+        commits.commit(*arguments)
+
+    monkeypatch.setattr(commits, "commit", interrupted)
+    save(weights(), tmp_path)
+    assert_holds(tmp_path, weights())
