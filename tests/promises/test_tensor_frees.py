@@ -141,6 +141,8 @@ def test_storage_whose_fields_are_unknown_is_never_left_to_a_job(gpu, tmp_path):
     tensor, stream = Tensor(64, OpaqueStorage), devbuf.Stream(gpu)
     block = tensor.storage.block
     with file_of(tmp_path / "file", DATA) as file:
+        # This pins the staging memory, since a real driver may wait for a stalled stream then.
+        zeros(64, gpu).copy_from(file)
         with Gate(stream):
             devbuf.copy(tensor, file, stream=stream)
             (tmp_path / "file").write_bytes(bytes(64))  # which a job would read
