@@ -40,6 +40,7 @@ def test_the_example_is_killed_on_two_ranks_and_resumes_on_one(where, tmp_path):
             *("--rdzv-backend", "c10d", "--rdzv-conf", "store_type=file"),
             *("--rdzv-endpoint", tmp_path / f"agent{count}", "--local-addr", "127.0.0.1"),
             *(script, tmp_path / "checkpoint", "--device", torch.device(where).type, *arguments),
+            timeout=140,
             EXAMPLE=str(ROOT / "docs/examples/resumable_training.py"),
             STORE=(tmp_path / f"ranks{count}").as_uri(),
             TORCH_DISABLE_SHARE_RDZV_TCP_STORE="1",

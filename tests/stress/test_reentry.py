@@ -1,7 +1,12 @@
 """Each call from within another ends in a result or an error, and leaves the right bytes."""
 
+import pytest
+
 import devbuf
 from support import python
+
+# On a real GPU that other processes use too, each of many thousand waits takes a time slice.
+pytestmark = pytest.mark.timeout(300)
 
 ONLY_ON_A_GPU = {
     "Array.__cuda_array_interface__",
@@ -12,7 +17,8 @@ ONLY_ON_A_GPU = {
 
 def sweep(name, device, folder):
     """Returns the public names that never gave a result."""
-    result = python("-m", "support.reentry", name, device, folder, DEVBUF_DEVICE=str(device))
+    arguments = "-m", "support.reentry", name, device, folder
+    result = python(*arguments, timeout=280, DEVBUF_DEVICE=str(device))
     assert (result.returncode, result.stderr) == (0, ""), result.stderr
     return set(result.stdout.split())
 

@@ -80,7 +80,7 @@ def tuned(**thresholds):
             devbuf._native._tune(name, value)
 
 
-def python(*arguments, **environment):
+def python(*arguments, timeout=100, **environment):
     """Runs a fresh interpreter on the same driver."""
     path = os.pathsep.join(filter(None, [str(ROOT / "tests"), os.environ.get("PYTHONPATH")]))
     return subprocess.run(
@@ -88,7 +88,7 @@ def python(*arguments, **environment):
         env={**os.environ, "PYTHONPATH": path, **environment},
         capture_output=True,
         text=True,
-        timeout=100,
+        timeout=timeout,
         check=False,
     )
 

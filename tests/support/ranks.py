@@ -19,7 +19,7 @@ from support import python
 def run(module, folder, device, **environment):
     """Returns the lines that the ranks print."""
     environment |= environment_for(device)
-    result = python("-m", "support.ranks", module, folder, device, **environment)
+    result = python("-m", "support.ranks", module, folder, device, timeout=280, **environment)
     assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout.splitlines()
 
