@@ -341,3 +341,24 @@ def test_the_module_loads_on_first_use_and_needs_no_other_library(path):
         print(before, len(devbuf.safetensors.load({str(path)!r}, "cpu")), "numpy" in sys.modules)
     """
     assert output_of(code) == "False 5 False"
+
+
+def test_the_collector_is_on_again_after_any_threads_block_and_in_a_fork():
+    code = """
+        import gc, os
+        from devbuf._checkpoints.garbage import without_collections
+
+        first, second = without_collections(), without_collections()
+        first.__enter__()
+        if not os.fork():
+            os._exit(gc.isenabled())
+        in_child = os.waitstatus_to_exitcode(os.wait()[1])
+
+        # The first block ends just after the second has seen that the collector is off.
+        isenabled = gc.isenabled
+        gc.isenabled = lambda: (isenabled(), first.__exit__(None, None, None))[0]
+        with second:
+            pass
+        print(in_child, isenabled())
+    """
+    assert output_of(code) == "1 True"

@@ -70,11 +70,7 @@ def replacing_shards(
     index = folder / (folders.TRANSFORMERS + extension + INDEX_EXTENSION)
     _check_replaceable(index)
     folders.check_sole_model(index, extension)
-    if os.path.realpath(folder) in _committing():
-        raise RuntimeError(
-            f"this thread was interrupted while it committed another save to {folder}; let that"
-            " one finish, or save to another folder"
-        )
+    check_not_committing(folder)
     created = [it for it in (folder, *folder.parents) if not it.exists()]
     if created and sync:
         _check_readable(created[-1].parent)
@@ -173,6 +169,14 @@ def _rename(draft: Path, path: Path) -> None:
             " refused; save to a local disk, and copy the result"
         )
         raise OSError(problem.errno, cause, str(path)) from None
+
+
+def check_not_committing(folder: Path) -> None:
+    if os.path.realpath(folder) in _committing():
+        raise RuntimeError(
+            f"this thread was interrupted while it committed another save to {folder}; let that"
+            " one finish, or save to another folder"
+        )
 
 
 def _committing() -> set[str]:

@@ -49,11 +49,7 @@ def is_local(file_system: object) -> bool:
 
 def prepare(folder: Path, sync: bool) -> None:
     """Makes the folder, and clears what failed saves have left, before this one needs the room."""
-    if os.path.realpath(folder) in commits._committing():  # it would wait for itself for ever
-        raise RuntimeError(
-            f"this thread was interrupted while it committed another save to {folder}; let that"
-            " one finish, or save to another folder"
-        )
+    commits.check_not_committing(folder)
     release_claims()
     created = [it for it in (folder, *folder.parents) if not it.exists()]
     folder.mkdir(parents=True, exist_ok=True)
