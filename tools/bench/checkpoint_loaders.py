@@ -13,6 +13,7 @@ import time
 
 import torch
 from checkpoint_files import all_equal, evict, llama_shapes, random_tensors
+from processes import open_answers
 
 THREADS = min(16, len(os.sched_getaffinity(0)))
 GPU = "cuda:0"
@@ -127,8 +128,7 @@ LOADERS = {
 
 
 def serve(side, cache):
-    answers = os.fdopen(os.dup(1), "w", 1)
-    os.dup2(2, 1)  # some libraries print
+    answers = open_answers()
     load = LOADERS[side](cache == "cold")
     torch.ones(1, device=GPU).item()
     print("ready", file=answers)

@@ -26,6 +26,7 @@ from checkpoint_files import (
     random_tensors,
 )
 from peers import HERE, example
+from processes import resident_bytes
 
 import devbuf
 from devbuf._cli.cases import GIB, KIB, MIB
@@ -137,8 +138,7 @@ class Checkpoint:
 
     def extra_memory(self):
         def in_use():
-            resident = re.search(r"RssAnon:\s*(\d+)", Path("/proc/self/status").read_text())
-            return (int(resident[1]) * KIB + self.peers.device._report()["staging_bytes"]) / MIB
+            return (resident_bytes() + self.peers.device._report()["staging_bytes"]) / MIB
 
         self.peers.device.trim()
         before, seen = in_use(), []

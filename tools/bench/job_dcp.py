@@ -15,8 +15,10 @@ import time
 import traceback
 from pathlib import Path
 
+from processes import host_bytes
+
 import devbuf
-from devbuf._cli.cases import KIB, MIB, noise
+from devbuf._cli.cases import MIB, noise
 from devbuf._cli.harness import library_of, summarise
 
 PARTS = "memory", "load", "save", "durable", "training", "pause"
@@ -174,21 +176,16 @@ class Model:
             saving.result()
         self.load(self.ours)
 
-    def host_bytes(self):
-        resident = re.search(r"RssAnon:\s*(\d+)", Path("/proc/self/status").read_text())
-        staging = devbuf.Device(self.device).stats()["staging"]
-        return int(resident[1]) * KIB + staging["in_use"] + staging["cached"]
-
     def memory(self, start):
         """The most that the host holds while the Future that `start` returns is running."""
         gc.collect()
-        devbuf.Device(self.device).trim()
+        (device := devbuf.Device(self.device)).trim()
         running = start()
-        seen = [self.host_bytes()]
+        seen = [host_bytes(device)]
         while concurrent.futures.wait([running], 0.002).not_done:
-            seen.append(self.host_bytes())
+            seen.append(host_bytes(device))
         running.result()
-        yield "extra on the host", max(1, max(*seen, self.host_bytes()) - seen[0]) / MIB
+        yield "extra on the host", max(1, max(*seen, host_bytes(device)) - seen[0]) / MIB
 
     def memory_of_save(self, staging=None):
         with contextlib.ExitStack() as stack:

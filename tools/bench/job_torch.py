@@ -10,14 +10,15 @@ import gc
 import json
 import os
 import re
-import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
 
+from processes import host_bytes, open_answers, start
+
 import devbuf
-from devbuf._cli.cases import KIB, MIB
+from devbuf._cli.cases import MIB
 from devbuf._cli.harness import Case, library_of, summarise
 
 ROUNDS = 4
@@ -182,14 +183,6 @@ class Model:
         """In MiB: the most that a load takes on the host, and what it leaves on the GPU."""
         device, seen = devbuf.Device(self.device), []
 
-        def on_host():
-            resident = re.search(r"RssAnon:\s*(\d+)", Path("/proc/self/status").read_text())
-            return (
-                int(resident[1]) * KIB
-                + device.stats()["staging"]["in_use"]
-                + device.stats()["staging"]["cached"]
-            )
-
         def on_gpu():
             held = [device.stats()[it] for it in ("device", "scratch")]
             in_pytorch = self.torch.cuda.memory_allocated() if device.is_cuda else 0
@@ -197,35 +190,19 @@ class Model:
 
         gc.collect()
         device.trim()
-        before = on_host(), on_gpu()
-        self.ours.load(self.pt, self.device, progress=lambda *_: seen.append(on_host()))
+        before = host_bytes(device), on_gpu()
+        self.ours.load(self.pt, self.device, progress=lambda *_: seen.append(host_bytes(device)))
         return (max(seen) - before[0]) / MIB, (on_gpu() - before[1]) / MIB
 
 
 def serve(folder, device, side):
-    answers = os.fdopen(os.dup(1), "w", 1)
-    os.dup2(2, 1)  # some libraries print
+    answers = open_answers()
     model = Model(folder, device)
     timings = model.new_sides().get(side) or model.peer(side)
     print("ready", file=answers)
     sys.stdin.readline()
     print(json.dumps(list(timings)), file=answers)
     os._exit(0)  # an orderly end takes seconds, and would disturb the next side
-
-
-def start(stack, folder, device, side):
-    """As in a new container, the driver's cache of compiled code is empty."""
-    cache = stack.enter_context(tempfile.TemporaryDirectory())
-    child = subprocess.Popen(
-        [sys.executable, __file__, folder, device, side],
-        env=os.environ | {"CUDA_CACHE_PATH": cache},
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        text=True,
-    )
-    stack.callback(child.wait)
-    stack.callback(child.kill)
-    return child
 
 
 def model_cases(title, shapes, device, absent):
@@ -239,7 +216,9 @@ def model_cases(title, shapes, device, absent):
         folder = stack.enter_context(tempfile.TemporaryDirectory())
         Path(folder, "shapes.json").write_text(json.dumps(shapes))
         model = Model(folder, device)
-        children = {it: start(stack, folder, device, it) for it in [*model.new_sides(), *peers]}
+        children = {
+            it: start(stack, __file__, folder, device, it) for it in [*model.new_sides(), *peers]
+        }
         model.write()
         ready = {side: it for side, it in children.items() if it.stdout.readline()}
         for side, child in children.items():

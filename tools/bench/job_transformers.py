@@ -14,11 +14,12 @@ import mmap
 import os
 import re
 import shutil
-import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
+
+from processes import open_answers, start
 
 import devbuf
 from devbuf._cli.cases import MIB
@@ -183,28 +184,13 @@ def read_directly(path, threads=16, chunk=8 * MIB):
 
 
 def serve(kind, folder, device, side):
-    answers = os.fdopen(os.dup(1), "w", 1)
-    os.dup2(2, 1)  # some libraries print
+    answers = open_answers()
     loader = Loader(kind, folder, device)
     print("ready", file=answers)
     sys.stdin.readline()
     model, seconds = loader.load(side)
     print(seconds, loader.digest(model), file=answers)
     os._exit(0)  # an orderly end takes seconds, and would disturb the next side
-
-
-def start(stack, *arguments):
-    """As in a new container, the driver's cache of compiled code is empty."""
-    child = subprocess.Popen(
-        [sys.executable, __file__, *arguments],
-        env=os.environ | {"CUDA_CACHE_PATH": stack.enter_context(tempfile.TemporaryDirectory())},
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        text=True,
-    )
-    stack.callback(child.wait)
-    stack.callback(child.kill)
-    return child
 
 
 def model_cases(title, job, children):
@@ -228,7 +214,9 @@ def cases(models, device):
     with contextlib.ExitStack() as stack:
         root = stack.enter_context(tempfile.TemporaryDirectory())
         children = {
-            kind: {side: start(stack, kind, f"{root}/{kind}", device, side) for side in SIDES}
+            kind: {
+                side: start(stack, __file__, kind, f"{root}/{kind}", device, side) for side in SIDES
+            }
             for kind, _ in models.values()
         }
         jobs = {kind: Job(kind, f"{root}/{kind}", device) for kind in children}
