@@ -114,10 +114,11 @@ def _plain_copies(module: torch.nn.Module, survey: Survey, opened: Opened) -> _C
                 copies[name] = dst, describe(name, value), None
     if problems:
         raise _refusal(module, opened, problems)
-    # If the module loads from its own memory, the result depends on the order of PyTorch's copies.
-    given = {storage_id(it) for it in state.values() if isinstance(it, torch.Tensor)}
-    if not opened.pickled and given and given & set(map(storage_id, survey.tensors.values())):
-        return {}
+    if not opened.stored.path:
+        # If the module loads from its own memory, the result depends on PyTorch's order of copies.
+        given = {storage_id(it) for it in state.values() if isinstance(it, torch.Tensor)}
+        if given and given & set(map(storage_id, survey.tensors.values())):
+            return {}
     return copies
 
 

@@ -44,7 +44,7 @@ class Mover:
         files: Iterable[HeldFile] = (),
         progress: Progress = None,
         total: int = 0,
-        batch_bytes: int | None = BATCH_BYTES,
+        batch_bytes: int = BATCH_BYTES,
     ) -> None:
         check_progress(progress)
         self._files = collections.defaultdict(list)

@@ -155,7 +155,7 @@ class FileSystemReader(filesystem.FileSystemReader):  # type: ignore[misc]
                 else:
                     with _pickles.as_damage():
                         super().read_data(dataclasses.replace(plan, items=[item]), planner).wait()
-        with Mover(batch_bytes=None) as mover:
+        with Mover() as mover:
             if _resolves_in_batches(planner):
                 _fill(reads, planner, mover)
             else:
