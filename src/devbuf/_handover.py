@@ -37,11 +37,19 @@ class Offer(NamedTuple):
 
 # Each step on it is atomic, so it needs no lock. That lets a finalizer withdraw an offer.
 offers: dict[bytes, Offer] = {}
+# The secrets that are being answered. The client may have its descriptor before the answer ends.
+_answering: set[bytes] = set()
 
 
 def handles() -> dict[bytes, Offer]:
     """The offers that are withdrawn when they have been taken, and keep the memory until then."""
     return {secret: it for secret, it in offers.copy().items() if it.sender}
+
+
+def unclaimed() -> dict[bytes, Offer]:
+    """The handles that no client has asked for."""
+    # A handle is withdrawn before it leaves _answering, so these are tested in this order.
+    return {s: it for s, it in handles().items() if s not in _answering and s in offers}
 
 
 def withdraw(secret: bytes) -> None:
@@ -108,11 +116,13 @@ class Listener:
                 return
             rights = socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack("i", found.memory.descriptor)
             try:
+                _answering.add(secret)
                 client.sendmsg([GRANTED + found.details], [rights], socket.MSG_NOSIGNAL)
             finally:
                 # Not before the send, since a worker that is ending exits once its offers are gone.
                 if found.sender:
                     withdraw(secret)
+                _answering.discard(secret)
 
 
 # There is one, unless a signal handler made an offer while the first was starting.
@@ -194,6 +204,7 @@ def _after_fork() -> None:
     _listeners.clear()
     _starting = threading.RLock()
     offers.clear()
+    _answering.clear()
 
 
 os.register_at_fork(after_in_child=_after_fork)

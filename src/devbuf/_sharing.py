@@ -81,7 +81,7 @@ def receive(token: str) -> Buffer:
 def unreceived() -> list[Buffer]:
     """Each has an Allocation of its own, so closing it revokes no token and no later handle."""
     found: dict[bytes, tuple[Buffer, Allocation]] = {}
-    for secret, handle in _handover.handles().items():
+    for secret, handle in _handover.unclaimed().items():
         if (facts := handle.memory.facts) not in found:
             found[facts] = _buffer_over_all(handle.memory)
         found[facts][1].handles.add(secret)

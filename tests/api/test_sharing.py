@@ -2,6 +2,7 @@
 
 import multiprocessing
 import pickle
+import threading
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing.reduction import ForkingPickler
 
@@ -195,6 +196,22 @@ def test_closing_what_is_unreceived_revokes_only_the_handles_that_it_stood_for(d
             pickle.loads(each)
     assert pickle.loads(later).tobytes() == Buffer.attach(token).tobytes() == DATA
     assert listed() == []
+
+
+def test_a_received_handle_is_not_listed_however_slow_the_senders_thread_is(monkeypatch):
+    buffer, looked = shared(DATA, "cpu"), threading.Event()
+    withdraw = devbuf._handover.withdraw
+
+    def withdraw_late(secret):
+        looked.wait(PATIENCE)
+        withdraw(secret)
+
+    monkeypatch.setattr(devbuf._handover, "withdraw", withdraw_late)
+    try:
+        assert sent(buffer).tobytes() == DATA
+        assert buffer.ptr not in [it.ptr for it in devbuf.unreceived()]
+    finally:
+        looked.set()
 
 
 @pytest.mark.parametrize("protocol", [2, 5])
