@@ -279,6 +279,7 @@ python.install_sources(
   'devbuf/torch/dcp/_folder.py',
   'devbuf/torch/dcp/_hugging_face.py',
   'devbuf/torch/dcp/_memory.py',
+  'devbuf/torch/dcp/_metadata.py',
   'devbuf/torch/dcp/_reader.py',
   'devbuf/torch/dcp/_staging.py',
   'devbuf/torch/dcp/_writer.py',

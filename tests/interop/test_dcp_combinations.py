@@ -108,8 +108,8 @@ def test_tensors_in_other_containers_are_staged_like_the_rest(where, tmp_path):
 
 
 @pytest.mark.parametrize("word", [b"torch.distributed", b"StorageMeta"])
-def test_any_damage_to_the_metadata_is_named(tmp_path, word):
-    save(weights(), tmp_path)
+def test_any_damage_to_metadata_with_no_checksum_is_named(tmp_path, word):
+    save(weights(), tmp_path, dcp)
     file = tmp_path / ".metadata"
     file.write_bytes(file.read_bytes().replace(word, word.upper()))
     assert f"{tmp_path} is truncated or damaged" in str(failure_of(load, weights(), tmp_path))

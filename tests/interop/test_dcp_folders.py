@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import pickletools
 import shutil
 import threading
 
@@ -60,6 +61,40 @@ def test_missing_or_short_metadata_is_named_and_the_reader_can_be_used_again(tmp
     save(state, tmp_path)
     dcp.load(loaded := blank(state), storage_reader=reader)
     assert facts(loaded) == facts(state)
+
+
+def test_no_flipped_bit_in_the_metadata_gives_wrong_tensors(tmp_path):
+    state, file = weights(count=1), tmp_path / ".metadata"
+    save(state, tmp_path)
+    text, reader = file.read_bytes(), ours.FileSystemReader(tmp_path)
+    pickle_ends = max(at for _, _, at in pickletools.genops(text)) + 1
+    for at in range(len(text)):
+        file.write_bytes(text[:at] + bytes([text[at] ^ 1 << at % 8]) + text[at + 1 :])
+        try:
+            reader.read_metadata()
+        except ValueError as problem:
+            assert f"{file} is damaged" in str(problem) and "verify=False" in str(problem)
+        else:
+            assert at >= pickle_ends
+            assert_holds(tmp_path, state)
+
+
+def test_metadata_that_is_renamed_in_place_is_taken_only_without_verifying(tmp_path):
+    state, file = weights(count=1), tmp_path / ".metadata"
+    save(state, tmp_path)
+    file.write_bytes(file.read_bytes().replace(b"\2w0", b"\2v0"))
+    renamed = {"v0": state["w0"]}
+    assert "CRC-32" in str(failure_of(load, blank(renamed), tmp_path))
+    assert_holds(tmp_path, renamed, verify=False)
+    assert_holds(tmp_path, renamed, dcp)
+
+
+@needs(dcp.save, "use_collectives")
+def test_a_ranks_own_metadata_is_verified_too(tmp_path):
+    dcp.save(weights(), storage_writer=ours.FileSystemWriter(tmp_path), use_collectives=False)
+    file = tmp_path / "__0.metadata"
+    file.write_bytes(file.read_bytes().replace(b"K\x09K\x0a", b"K\x08K\x0a"))
+    assert f"{file} is damaged" in str(failure_of(load, weights(), tmp_path))
 
 
 @either

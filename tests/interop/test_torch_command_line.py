@@ -219,6 +219,10 @@ def test_each_chunk_of_a_sharded_tensor_is_verified(axis, report, refusal, tmp_p
     assert "the chunks of tensor 'w0' do not add up" in refusal(tmp_path)
 
 
+def rename_a_tensor(metadata):
+    metadata.write_bytes(metadata.read_bytes().replace(b"\2w0", b"\2v0"))
+
+
 @pytest.mark.parametrize(
     ("pattern", "damage", "message"),
     [
@@ -226,6 +230,7 @@ def test_each_chunk_of_a_sharded_tensor_is_verified(axis, report, refusal, tmp_p
         ("*.distcp", lambda path: os.truncate(path, 2000), r"\.distcp.* is truncated"),
         (".metadata", os.remove, r"has no \.metadata"),
         (".metadata", lambda path: os.truncate(path, 200), r"\.metadata is damaged"),
+        (".metadata", rename_a_tensor, r"\.metadata is damaged.*CRC-32"),
         (".metadata", lambda path: path.write_bytes(pickle.dumps([1])), r"\.metadata is damaged"),
     ],
 )
@@ -235,8 +240,9 @@ def test_a_bad_distributed_checkpoint_is_explained(pattern, damage, message, ref
     assert re.search(message, refusal(tmp_path))
 
 
-def test_a_flipped_bit_in_the_metadata_never_gives_a_traceback(run, tmp_path):
-    save({**weights(count=2), "step": 1}, tmp_path)
+@either
+def test_a_flipped_bit_in_the_metadata_never_gives_a_traceback(storage, run, tmp_path):
+    save({**weights(count=2), "step": 1}, tmp_path, storage)
     text, rng, statuses = (tmp_path / ".metadata").read_bytes(), random.Random(0), set()
     for _ in range(200):
         changed = bytearray(text)

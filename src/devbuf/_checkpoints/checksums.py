@@ -8,6 +8,8 @@ import devbuf
 from devbuf import Array
 from devbuf._checkpoints.tensors import label
 
+REMEDY = "get the file again, or load it from Python with verify=False to take it as it is"
+
 
 def checksums_of(arrays: Sequence[Array]) -> list[int]:
     return devbuf.crc32_batch(arrays) if arrays else []
@@ -23,8 +25,7 @@ def verify(
         if found != crcs[i]:
             raise ValueError(
                 f"{label(names[i], srcs[i])} is damaged: its CRC-32 is {found:08x}, but"
-                f" {crcs[i]:08x} was saved; get the file again, or pass verify=False to take it"
-                " as it is"
+                f" {crcs[i]:08x} was saved; {REMEDY}"
             )
 
 

@@ -110,8 +110,11 @@ def tensors_of(metadata: Any) -> dict[str, Any]:
 
 def read_metadata(path: Path) -> tuple[Any, int]:
     """Also gives the size of all the tensors."""
+    from devbuf.torch.dcp import _metadata
+
     if not path.is_file():
         raise ValueError(f"{path.parent} has no {METADATA}; its save or its download is unfinished")
+    _metadata.verify(path)
     try:
         metadata = MetadataUnpickler(io.BytesIO(path.read_bytes())).load()
         size = 0

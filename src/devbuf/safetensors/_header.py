@@ -105,7 +105,7 @@ def checked(file: Buffer, crcs: dict[str, Any]) -> dict[str, int]:
         if type(crc) is not int or crc >> 32:
             raise ValueError(
                 f"{file.path}: tensor {name!r}: its crc32 {reprlib.repr(crc)} is not a checksum;"
-                " pass verify=False to ignore it"
+                " load it from Python with verify=False to ignore that"
             )
     return crcs
 

@@ -169,8 +169,8 @@ def verify_in_file(file: Buffer, records: Mapping[str, _zips.Record]) -> None:
         damaged = [name for (name, it), crc in zip(chosen.items(), found) if crc != it.crc]
     if any(damaged):
         raise ValueError(
-            f"its record {damaged[0]!r} is damaged, and does not match its CRC-32; get the file"
-            " again, or pass verify=False to take it as it is"
+            f"its record {damaged[0]!r} is damaged, and does not match its CRC-32;"
+            f" {checksums.REMEDY}"
         )
 
 

@@ -47,6 +47,11 @@ def is_local(file_system: object) -> bool:
     return isinstance(file_system, FileSystem)
 
 
+def metadata_in(folder: Path, rank: int | None) -> Path:
+    """The rank's own metadata, or with None that of the whole checkpoint."""
+    return folder / (METADATA if rank is None else f"__{rank}{METADATA}")
+
+
 def prepare(folder: Path, sync: bool) -> None:
     """Makes the folder, and clears what failed saves have left, before this one needs the room."""
     commits.check_not_committing(folder)

@@ -25,7 +25,7 @@ from devbuf.safetensors._checkpoint import EXTENSION as SAFETENSORS
 from devbuf.torch import _pickles, _zips
 from devbuf.torch._mover import Mover
 from devbuf.torch._tensors import is_movable
-from devbuf.torch.dcp import _folder, _hugging_face
+from devbuf.torch.dcp import _folder, _hugging_face, _metadata
 from devbuf.torch.dcp._chunks import Chunk, find_elements, naming
 
 # A checkpoint can have more files than a process may open.
@@ -89,6 +89,8 @@ class FileSystemReader(filesystem.FileSystemReader):  # type: ignore[misc]
             metadata = _hugging_face.describe_files(self.path, files)
             metadata.storage_meta.load_id = self.load_id
             return metadata
+        if self.verify and _folder.is_local(self.fs):
+            _metadata.verify(_folder.metadata_in(self.path, kwargs.get("rank")))
         try:
             return super().read_metadata(*args, **kwargs)
         except OSError:

@@ -23,7 +23,7 @@ from devbuf._checkpoints.garbage import without_collections
 from devbuf._checkpoints.paths import StrPath
 from devbuf._checkpoints.tensors import describe
 from devbuf.torch._tensors import CPU, is_movable
-from devbuf.torch.dcp import _folder
+from devbuf.torch.dcp import _folder, _metadata
 from devbuf.torch.dcp._files import MOST_FILES, Entry, write_entries
 from devbuf.torch.dcp._staging import Stager
 
@@ -88,8 +88,8 @@ class FileSystemWriter(filesystem.FileSystemWriter):  # type: ignore[misc]
 
     def _metadata_path(self) -> Path:
         """With use_collectives=False, which PyTorch 2.6 lacks, each rank has its own."""
-        prefix = "" if getattr(self, "use_collectives", True) else f"__{self.rank}"
-        return Path(self.path, prefix + _folder.METADATA).absolute()
+        rank = None if getattr(self, "use_collectives", True) else self.rank
+        return _folder.metadata_in(self.path, rank).absolute()
 
     def prepare_local_plan(self, plan: Any) -> Any:
         if _folder.is_local(self.fs):
@@ -157,7 +157,7 @@ class FileSystemWriter(filesystem.FileSystemWriter):  # type: ignore[misc]
             names = {it: os.path.basename(it) for it in drafts}
             for it in metadata.storage_data.values():
                 it.relative_path = names[it.relative_path]
-            text = pickle.dumps(metadata)
+            text = _metadata.with_checksum(pickle.dumps(metadata))
         _folder.commit(self._metadata_path(), text, drafts, self.overwrite, self.sync_files)
 
 
