@@ -28,10 +28,10 @@ if ON_TEST_DRIVER:
 if "DEVBUF_TEST_INSTRUMENTED" in os.environ:
     sys.modules["torch"] = sys.modules["jax"] = None  # too slow there, so their tests are skipped
 
-# The major version of qemu, under tools/test-arm. `--64k` takes an older one, so a test that one
-# of them cannot run still runs under the other.
+# The major version of qemu, under tools/test-arm. `--64k` takes an older one, so a test that only
+# one of them cannot run still runs under the other.
 QEMU = int(os.environ.get("DEVBUF_TEST_QEMU", "0"))
-RUNS_UNDER = {SANITIZER, "old qemu" if 0 < QEMU < 9 else None}
+RUNS_UNDER = {SANITIZER, "qemu" if QEMU else None, "old qemu" if 0 < QEMU < 9 else None}
 _used = set()
 
 

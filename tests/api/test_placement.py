@@ -204,6 +204,7 @@ def test_pinned_and_staging_memory_prefer_the_gpus_node(
 
 
 @pytest.mark.skipif(not os.path.exists("/sys/kernel/mm/transparent_hugepage"), reason="has none")
+@pytest.mark.skip_under("qemu", reason="it does not pass that advice on to the kernel")
 def test_huge_pages_are_asked_for_within_a_host_buffer(device):
     def is_advised(address):
         with open("/proc/self/smaps") as file:

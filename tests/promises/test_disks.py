@@ -186,7 +186,6 @@ def test_a_transposed_file_is_passed_over_once_whatever_the_other_rows(disk, dev
 
 
 @on_faulty_disk
-@pytest.mark.long
 def test_a_stalled_disk_holds_up_nothing_else(disk, device):
     data = large(40)
     file = file_of(disk / "a", data)
@@ -320,7 +319,6 @@ def test_flush_syncs_and_raises_its_failure(disk, device):
 
 
 @on_faulty_disk
-@pytest.mark.long
 def test_ctrl_c_ends_a_transfer(disk, device):
     data = large(64)
     file, memory = (

@@ -111,7 +111,7 @@ def on_faulty_disk(test):
         result = python("-m", "support.disk", *where, tmp_path, device, **preloaded(build))
         assert (result.returncode, result.stderr) == (0, ""), result.stderr
 
-    outer.inner = test
+    outer.inner, outer.pytestmark = test, getattr(test, "pytestmark", [])
     return outer
 
 
