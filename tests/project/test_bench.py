@@ -7,7 +7,7 @@ import pytest
 
 import devbuf
 from devbuf._cli import cases
-from devbuf._cli.harness import measure
+from devbuf._cli.harness import measure, summarise
 from devbuf._cli.peers import import_torch_layer
 from devbuf._cli.torch_cases import torch_jobs
 from support import MIB, ROOT, holding, output_of, python
@@ -49,6 +49,12 @@ def test_table_needs_no_other_library(tmp_path):
     results = json.loads((tmp_path / "out").read_text())["results"]
     assert "skipped NumPy" in printed and {it["side"] for it in results} == {"devbuf"}
     assert all(f"\n{it['case']}\n  devbuf " in printed for it in results)
+
+
+def test_a_side_may_have_a_single_sample():
+    results = summarise("job", {"one": [2.0], "three": [3.0, 5.0, 4.0]}, nbytes=8)
+    found = [(it.median, it.spread, it.ratio, it.rate) for it in results]
+    assert found == [(2, 0, 1, 4), (4, 0.5, 2, 2)]
 
 
 def test_wrong_bytes_stop_the_run(device):

@@ -146,7 +146,7 @@ class Checkpoint:
             self.stored, self.folder, progress=lambda *_: seen.append(in_use())
         )
         title = f"checkpoint, {self.title}: extra host memory"
-        return summarise(title, {"devbuf": [max(seen) - before] * 2}, unit="MiB")
+        return summarise(title, {"devbuf": [max(seen) - before]}, unit="MiB")
 
 
 @contextlib.contextmanager
@@ -195,7 +195,6 @@ def in_turns(files, timers, rounds, times=None):
 
 
 def summary(files, title, times):
-    times = {side: it * 2 for side, it in times.items()}
     return summarise(f"checkpoint, {files.title}: {title}", times, nbytes=files.nbytes)
 
 

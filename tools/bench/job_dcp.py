@@ -250,7 +250,7 @@ def part_cases(title, model, sides, **units):
     for side, values in sides.items():
         try:
             for job, value in list(values):
-                table.setdefault(job, {}).setdefault(side, []).extend([value] * 2)
+                table.setdefault(job, {}).setdefault(side, []).append(value)
         except (Exception, model.dcp.CheckpointException):
             print(f"skipped {side} in {title}: {traceback.format_exc()}", file=sys.stderr)
         model.clear()

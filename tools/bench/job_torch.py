@@ -236,10 +236,9 @@ def model_cases(title, shapes, device, absent):
                     table.setdefault(job, {}).setdefault(side, []).append(seconds)
         for when, table in [("a process's first", first), ("later", later)]:
             for job, times in table.items():
-                samples = {side: it * 2 for side, it in times.items()}
-                yield summarise(f"torch, {title}: {job}, {when}", samples, nbytes=model.nbytes)
+                yield summarise(f"torch, {title}: {job}, {when}", times, nbytes=model.nbytes)
         extra = zip(["most on the host", "left on the GPU"], model.extra_memory())
-        samples = {f"devbuf, {what}": [it or 1e-9] * 2 for what, it in extra}
+        samples = {f"devbuf, {what}": [it or 1e-9] for what, it in extra}
         yield summarise(f"torch, {title}: extra memory of a load", samples, unit="MiB")
 
 

@@ -195,9 +195,8 @@ def serve(kind, folder, device, side):
 
 def model_cases(title, job, children):
     def row(name, samples, unit="s"):
-        doubled = {side: it * 2 for side, it in samples.items()}
         nbytes = job.nbytes if unit == "s" else 0
-        return summarise(f"transformers, {title}: {name}", doubled, unit=unit, nbytes=nbytes)
+        return summarise(f"transformers, {title}: {name}", samples, unit=unit, nbytes=nbytes)
 
     yield row("save_pretrained, durable", job.saves())
     yield row("from_pretrained, a process's first", job.first_loads(children))

@@ -224,7 +224,7 @@ async def cancellation(messages):
         await asyncio.gather(*(task(i, messages // TASKS // 4) for i in range(TASKS)))
         readings.append(usage())
     for column, unit in enumerate(["MiB resident", "descriptors"]):
-        samples = {f"after quarter {i + 1}": [it[column]] * 2 for i, it in enumerate(readings)}
+        samples = {f"after quarter {i + 1}": [it[column]] for i, it in enumerate(readings)}
         yield summarise("with a tenth of the writes cancelled", samples, unit=unit)
 
 

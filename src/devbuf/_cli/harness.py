@@ -58,7 +58,8 @@ def summarise(
     first = statistics.median(next(iter(samples.values())))
     results = []
     for side, values in samples.items():
-        low, median, high = statistics.quantiles(values, n=4)
+        # Before Python 3.13, quantiles() refuses a single sample.
+        low, median, high = statistics.quantiles(values, n=4) if len(values) > 1 else [*values] * 3
         spread = (high - low) / median
         results.append(Result(case, side, median, spread, median / first, unit, nbytes / median))
     return results
