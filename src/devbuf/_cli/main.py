@@ -76,32 +76,43 @@ def run_on_pytorch(device: devbuf.Device, source: Path) -> None:
     demonstrate_pytorch(device, source)
 
 
-def run(options: argparse.Namespace) -> int:
+def run_demo(device: devbuf.Device, file: Path | None, mib: int) -> bool:
+    """Returns whether the bytes were right."""
     # Imported late, so that a build system which asks for a folder does not wait for them.
-    from devbuf._cli.cases import MIB, headline
+    from devbuf._cli.cases import MIB
     from devbuf._cli.demo import demonstrate
     from devbuf._cli.model_demo import demonstrate_model, is_model
+    from devbuf._cli.torch_sources import needs_pytorch
+
+    if file and needs_pytorch(file):
+        run_on_pytorch(device, file)
+        return True
+    if file and is_model(file):
+        return demonstrate_model(device, file)
+    return demonstrate(device, file, mib * MIB)
+
+
+def run_bench(device: devbuf.Device, mib: int, json_path: Path | None) -> None:
+    from devbuf._cli.cases import MIB, headline
     from devbuf._cli.peers import Peers, import_torch_layer
     from devbuf._cli.report import report
     from devbuf._cli.torch_cases import torch_jobs
-    from devbuf._cli.torch_sources import needs_pytorch
 
-    device = devbuf.Device(options.device) if options.device else devbuf.default_device()
-    if not options.bench and options.file and needs_pytorch(options.file):
-        run_on_pytorch(device, options.file)
-        return 0
-    if not options.bench and options.file and is_model(options.file):
-        return 0 if demonstrate_model(device, options.file) else 1
-    if not options.bench:
-        return 0 if demonstrate(device, options.file, options.mib * MIB) else 1
     peers = Peers(device)
-    cases = headline(peers, options.mib * MIB)
+    cases = headline(peers, mib * MIB)
     if "PyTorch" not in peers.absent:
         peers.start("devbuf.torch", import_torch_layer, on_cpu=True)
         if "devbuf.torch" not in peers.absent:
-            cases = itertools.chain(cases, torch_jobs(peers, options.mib * MIB))
-    report(peers, cases, options.json)
-    return 0
+            cases = itertools.chain(cases, torch_jobs(peers, mib * MIB))
+    report(peers, cases, json_path)
+
+
+def run(options: argparse.Namespace) -> int:
+    device = devbuf.Device(options.device) if options.device else devbuf.default_device()
+    if options.bench:
+        run_bench(device, options.mib, options.json)
+        return 0
+    return 0 if run_demo(device, options.file, options.mib) else 1
 
 
 def main() -> int:
