@@ -30,7 +30,7 @@ LLAMA = {"hidden_size": 3072, "intermediate_size": 6912, "num_hidden_layers": 23
 LLAMA |= {"num_attention_heads": 24}
 EXPERTS = {"hidden_size": 2048, "moe_intermediate_size": 384, "num_hidden_layers": 11}
 EXPERTS |= {"num_attention_heads": 16, "num_experts": 64}
-TINY = {"hidden_size": 48, "intermediate_size": 32, "num_hidden_layers": 2}
+TINY = {"hidden_size": 96, "intermediate_size": 32, "num_hidden_layers": 2}
 MODELS = {
     "a Llama of 5.1 GB": ("llama", LLAMA),
     "a mixture of experts of 3.8 GB, in 2,214 tensors": ("qwen3_moe", EXPERTS),
