@@ -88,6 +88,27 @@ def test_renamed_tensors_are_verified_but_not_sliced_or_converted_ones(path, dev
     safetensors.load_into(narrow, path, cast=True, strict=False)
 
 
+@pytest.mark.parametrize("again", [True, False], ids=["with checksums", "without"])
+@pytest.mark.parametrize("target", ["a.safetensors", "b.safetensors", "shards"])
+def test_saving_a_damaged_file_again_does_not_hide_the_damage(path, tmp_path, target, again):
+    options = {"checksums": again, "max_shard_bytes": 100 if target == "shards" else None}
+    damage(path, "steps")
+    before = path.read_bytes()
+    with pytest.raises(ValueError, match=r"'steps' of '.*a.safetensors' is damaged"):
+        safetensors.save(safetensors.open(path), tmp_path / target, **options)
+    assert list(tmp_path.iterdir()) == [path] and path.read_bytes() == before
+    damage(path, "steps")  # which flips the bit back
+    safetensors.save(safetensors.open(path), tmp_path / target, **options)
+    assert facts(safetensors.load(tmp_path / target, "cpu")) == facts(MODEL)
+
+
+def test_a_source_that_was_overwritten_is_not_called_damaged(path, tmp_path):
+    stored = safetensors.open(path)
+    path.write_bytes(bytes(path.stat().st_size))
+    with pytest.raises(OSError, match="overwritten after it was opened"):
+        safetensors.save(stored, tmp_path / "b.safetensors")
+
+
 @pytest.mark.parametrize("value", ["1", -1, 1 << 32, 1.0, True, None, [1]])
 def test_a_field_that_is_no_checksum(tmp_path, value):
     entry = {"dtype": "U8", "shape": [1], "data_offsets": [0, 1], "crc32": value}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import devbuf
 from devbuf import Array
@@ -27,6 +27,12 @@ def verify(
                 f"{label(names[i], srcs[i])} is damaged: its CRC-32 is {found:08x}, but"
                 f" {crcs[i]:08x} was saved; {REMEDY}"
             )
+
+
+def verify_in_files(tensors: Mapping[str, tuple[Array, int | None]]) -> None:
+    """For stored tensors that devbuf does not load. Each comes with its CRC."""
+    arrays = [array for array, _ in tensors.values()]
+    verify(list(tensors), arrays, arrays, [crc for _, crc in tensors.values()])
 
 
 def in_order_of(model: Array, array: Array) -> Array:

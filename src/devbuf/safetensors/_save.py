@@ -10,10 +10,10 @@ from pathlib import Path
 
 from devbuf import Array, Buffer, asarray
 from devbuf._checkpoints import commits
-from devbuf._checkpoints.checksums import checksums_of
+from devbuf._checkpoints.checksums import checksums_of, verify_in_files
 from devbuf._checkpoints.held_file import kept_intact
 from devbuf._checkpoints.paths import StrPath, as_path
-from devbuf._checkpoints.stored import files_under
+from devbuf._checkpoints.stored import Stored, files_under
 from devbuf._checkpoints.tensors import (
     Meter,
     Progress,
@@ -52,6 +52,7 @@ def save(
     With `max_shard_bytes`, `path` is a folder that gets shards and their index. Whatever fails or
     is killed, `path` holds the whole old checkpoint or the whole new one; with `sync`, also after
     a power cut. With `checksums`, each tensor's entry gets a CRC-32, which devbuf's loads verify.
+    A whole tensor of an open checkpoint must match the one that it has there.
     `progress(done, total)` is called with counts of bytes.
     """
     check_mapping(tensors, "tensors")
@@ -60,6 +61,10 @@ def save(
     target = as_path(path, "path").absolute()  # another thread may change the current folder
     arrays = describe_all(tensors)
     sources = files_under(arrays.values())
+    # The new file must not pass off a damaged source as sound, least of all by replacing it.
+    with kept_intact(sources):
+        saved = Stored(arrays).checksums_of(arrays)
+        verify_in_files({name: (arrays[name], crc) for name, crc in saved.items()})
     crcs = dict(zip(arrays, checksums_of(list(arrays.values())))) if checksums else {}
     if max_shard_bytes is not None:
         shards = [
