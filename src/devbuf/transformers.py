@@ -34,6 +34,7 @@ _Function = Callable[..., Any]
 class _Load(NamedTuple):
     reader: Reader
     copies: dict[int, tuple[Any, Any]]  # by its id, each converter and its latest copy
+    unsliced: set[int]  # the id of each of the stock code's futures that gives a whole tensor
 
 
 _current: ContextVar[_Load | None] = ContextVar("devbuf.transformers", default=None)
@@ -46,8 +47,8 @@ _installed = contextlib.ExitStack()
 def enabled(*, verify: bool = True) -> Iterator[None]:
     """Within the block, from_pretrained and save_pretrained go through devbuf, on every thread.
 
-    Their results are transformers' own. With `verify`, each tensor that devbuf reads whole and
-    does not convert must match its CRC-32, if the file has one.
+    Their results are transformers' own. With `verify`, a tensor must match its CRC-32, if the file
+    has one, unless it is sliced or devbuf converts it.
 
         with devbuf.transformers.enabled():
             model = AutoModelForCausalLM.from_pretrained("openai-community/gpt2", device_map="cuda")
@@ -82,9 +83,12 @@ def _load_pretrained_model(stock: _Function, *args: Any, **options: Any) -> Any:
         if verify is not None and given["state_dict"] is None and given["checkpoint_files"]:
             # The hooks must outlast this load, even if another thread leaves the last block.
             stack.enter_context(enabled(verify=verify))
-            load = _Load(stack.enter_context(Reader(given["checkpoint_files"], verify)), {})
+            load = _Load(stack.enter_context(Reader(given["checkpoint_files"], verify)), {}, set())
         stack.callback(_current.reset, _current.set(load))
-        return stock(*args, **options)
+        result = stock(*args, **options)
+        if load:
+            load.reader.verify_left()
+        return result
 
 
 def _spawn_materialize(
@@ -99,7 +103,10 @@ def _spawn_materialize(
     load = _current.get()
     known = options.keys() <= {"sharding_op", "tensor_idx"}
     if not (load and known and (where := load.reader.device_for(tensor, device))):
-        return stock(thread_pool, tensor, device, dtype, **options)
+        future = stock(thread_pool, tensor, device, dtype, **options)
+        if load and options.get("sharding_op") is None:
+            load.unsliced.add(id(future))
+        return future
     load.reader.frugal = thread_pool is None
     shard = None
     if (sharding := options.get("sharding_op")) is not None:
@@ -115,6 +122,10 @@ def _add_tensor(
     """Learns a tensor's name, and the parameter that it is for."""
     if type(future) is Request:
         future.reader.plan(future, source_key, self, source_pattern, hasattr(self, "operations"))
+        if not future.parts and future.shard is None:
+            future.reader.left.append(source_key)
+    elif (load := _current.get()) and id(future) in load.unsliced:
+        load.reader.left.append(source_key)
     return stock(self, target_key, source_key, source_pattern, future)
 
 

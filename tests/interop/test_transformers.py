@@ -454,19 +454,54 @@ def test_a_truncated_file_gives_stocks_error(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["pytorch_model.bin", "model.safetensors"])
-def test_a_flipped_bit_is_found_by_its_checksum(tmp_path, name, where):
+@pytest.mark.parametrize("read_on", [("cpu", "cuda"), ("cuda",)], ids=["read", "mapped"])
+def test_a_flipped_bit_is_found_by_its_checksum(tmp_path, monkeypatch, read_on, name, where):
+    monkeypatch.setattr(_pretrained, "DEVICE_TYPES", read_on)
     (model := build()).config.save_pretrained(tmp_path)
     if name.endswith(".bin"):
         save_as_bin(model, tmp_path)
     else:
         devbuf.safetensors.save(model.state_dict(), tmp_path / name, checksums=True)
-    flip_a_bit_of(tmp_path / name, model.lm_head.weight)
     load = functools.partial(AutoModelForCausalLM.from_pretrained, tmp_path, device_map=where)
+    with enabled():
+        whole = load()
+    assert all_about(whole) == all_about(load())
+    flip_a_bit_of(tmp_path / name, model.lm_head.weight)
     with pytest.raises(ValueError, match=r"lm_head\.weight.* is damaged"), enabled():
         load()
     with enabled(verify=False):
         taken = load()
     assert all_about(taken) == all_about(load())
+
+
+@pytest.mark.filterwarnings("ignore:Detected pickle protocol")
+@pytest.mark.parametrize("read_on", [("cpu", "cuda"), ("cuda",)], ids=["read", "mapped"])
+@pytest.mark.parametrize("protocol", [1, 4])
+def test_a_pickle_that_needs_weights_only_off(tmp_path, monkeypatch, read_on, protocol, where):
+    monkeypatch.setattr(_pretrained, "DEVICE_TYPES", read_on)
+    (model := build()).config.save_pretrained(tmp_path)
+    torch.save(model.state_dict(), tmp_path / "pytorch_model.bin", pickle_protocol=protocol)
+    options = {"device_map": where, "weights_only": False}
+    # Some releases of transformers do not pass that option on.
+    load = torch.load
+    monkeypatch.setattr(
+        torch, "load", lambda *it, **how: load(*it, **how | {"weights_only": False})
+    )
+    with enabled():
+        loaded = AutoModelForCausalLM.from_pretrained(tmp_path, **options)
+    assert all_about(loaded) == all_about(AutoModelForCausalLM.from_pretrained(tmp_path, **options))
+
+
+@pytest.mark.parametrize("place", [None, "cpu", "disk"])
+def test_a_weight_that_is_left_to_the_stock_code_is_verified(tmp_path, monkeypatch, place, where):
+    pytest.importorskip("accelerate")
+    monkeypatch.setattr(_pretrained, "DEVICE_TYPES", ("cuda",))
+    (model := build()).config.save_pretrained(tmp_path)
+    devbuf.safetensors.save(model.state_dict(), tmp_path / "model.safetensors", checksums=True)
+    flip_a_bit_of(tmp_path / "model.safetensors", model.lm_head.weight)
+    places = place and {"model": where, "lm_head": place}
+    with pytest.raises(ValueError, match=r"lm_head\.weight.* is damaged"), enabled():
+        AutoModelForCausalLM.from_pretrained(tmp_path, device_map=places, offload_folder=tmp_path)
 
 
 def test_a_file_that_is_replaced_during_the_load_is_not_mixed_in(tmp_path, monkeypatch):

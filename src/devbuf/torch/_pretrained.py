@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import pickle
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, Optional
@@ -16,6 +17,7 @@ from typing import Any, Optional
 import torch
 
 from devbuf import Array, Device
+from devbuf._checkpoints.checksums import verify_in_files
 from devbuf._checkpoints.garbage import without_collections
 from devbuf._checkpoints.held_file import HeldFile, stamp_of
 from devbuf._checkpoints.tensors import describe_all
@@ -81,7 +83,7 @@ class _Slices:
 
 
 class Reader:
-    """Use it in `with`, on one thread. It opens nothing until a tensor is bound for a GPU."""
+    """Use it in `with`, on one thread. It opens the files when it first needs them."""
 
     def __init__(self, files: Iterable[str], verify: bool) -> None:
         self._stamps = {Path(it): stamp_of(Path(it)) for it in files}
@@ -96,6 +98,7 @@ class Reader:
         self._room, self._full = AHEAD_BYTES, False
         self._inference = torch.is_inference_mode_enabled()
         self.frugal = False  # whether transformers would hold just one parameter's sources
+        self.left: list[str] = []  # the names of the tensors that the stock code takes whole
 
     def __enter__(self) -> Reader:
         return self
@@ -134,7 +137,7 @@ class Reader:
         for path, stamp in self._stamps.items():
             try:
                 file, tensors = (_open_pickle if self._pickled else _open_safetensors)(path)
-            except (OSError, ValueError):
+            except (OSError, ValueError, pickle.UnpicklingError):
                 return  # transformers has accepted this file, so it reads what we cannot
             if not tensors or stamp_of(path) != stamp:  # it may have opened an earlier save
                 return
@@ -187,6 +190,16 @@ class Reader:
         self._room += request.cost
         tensors, request.tensors, request.parts = request.tensors or [], [], []
         return tensors
+
+    def verify_left(self) -> None:
+        """Verifies in their files the tensors that the stock code has taken, since it does not."""
+        if not (self._verify and self.left):
+            return
+        if self._found is None:
+            with without_collections():
+                self._open()
+        found = self._found or {}
+        verify_in_files({name: found[name] for name in self.left if name in found})
 
     def _requests(self) -> list[Request]:
         return [it for group in self._groups.values() for each in group.values() for it in each]
