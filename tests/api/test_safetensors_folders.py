@@ -116,6 +116,15 @@ def test_a_pipeline_lists_its_parts(tmp_path):
         safetensors.open(tmp_path)
 
 
+def test_a_distributed_checkpoint_is_sent_to_its_reader(tmp_path):
+    (tmp_path / "step-7").mkdir()
+    (tmp_path / "step-7/.metadata").touch()
+    with pytest.raises(FileNotFoundError, match=r"subfolders \(step-7\)"):
+        safetensors.open(tmp_path)
+    with pytest.raises(FileNotFoundError, match=r"distributed checkpoint.*dcp\.FileSystemReader"):
+        safetensors.open(tmp_path / "step-7")
+
+
 def test_the_demo_follows_an_index_that_differs_from_its_shards(tmp_path, capsys):
     index = write_shards(tmp_path, MODEL)
     weights = json.loads(index.read_text())["weight_map"]

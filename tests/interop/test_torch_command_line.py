@@ -173,6 +173,18 @@ def test_no_pickle_runs_code(report, refusal, tmp_path):
     assert not (tmp_path / "trace").exists()
 
 
+def test_a_file_that_cannot_be_unpickled_safely_is_still_verified(run, refusal, tmp_path):
+    state = {**weights(), "object": MakesFolder(tmp_path / "trace")}
+    torch.save(state, path := tmp_path / "a.pt")
+    status, out, err = run(path)
+    assert status == 2 and "the checksums hold" in out and "safely" in err
+    flip_a_bit_of(state["w2"], path)
+    assert re.search(r"a\.pt.* is damaged", refusal(path))
+    with without_crcs():
+        torch.save(state, path)
+    assert "the checksums hold" not in run(path)[1] and not (tmp_path / "trace").exists()
+
+
 def test_a_gpu_that_pytorch_cannot_use_is_explained(gpu, monkeypatch, capsys, tmp_path):
     torch.save(weights(), tmp_path / "a.pt")
     monkeypatch.setattr("torch.cuda.is_available", lambda: False)

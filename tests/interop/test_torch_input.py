@@ -188,7 +188,7 @@ def test_wrong_arguments(tmp_path, path):
         (lambda: ours.save(STATE, new, metadata={"a": "b"}), ValueError, "no place for metadata"),
         (lambda: ours.save(STATE, tmp_path), IsADirectoryError, "name a file in it"),
         (lambda: ours.save(STATE, f"{new}/"), IsADirectoryError, "name a file in it"),
-        (lambda: ours.save(STATE, f"{new}.safetensors"), TypeError, "tensor 'nest'"),
+        (lambda: ours.save(STATE, f"{new}.safetensors"), TypeError, r"tensor 'nest'.*\.pt file"),
         (lambda: ours.save([], f"{new}.safetensors"), TypeError, "obj must be a mapping"),
         (lambda: ours.save(lambda: 0, new), (AttributeError, pickle.PicklingError), "lambda"),
         (lambda: ours.to(STATE, "cpu", dtype="half"), TypeError, "torch.dtype"),

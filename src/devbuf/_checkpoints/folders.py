@@ -21,6 +21,7 @@ TRANSFORMERS, DIFFUSERS, PEFT = STEMS = ("model", "diffusion_pytorch_model", "ad
 BIN, BIN_STEMS = ".bin", ("pytorch_model", DIFFUSERS, PEFT)
 PICKLES = (".bin", ".pt", ".pth", ".ckpt")
 PICKLE = "it is a PyTorch pickle; read it with devbuf.torch.load"
+DCP_METADATA = ".metadata"  # the file that makes a folder a distributed checkpoint
 
 _SHARD_NUMBER = r"-\d+-of-\d+\."
 
@@ -190,6 +191,14 @@ def _refuse_without_model(folder: Path, names: list[str], extension: str) -> NoR
         if name.endswith(PICKLES) and name != "training_args.bin":
             raise ValueError(f"{folder / name}: {PICKLE}")
     cause = f"No {extension} file in the folder"
-    if parts := [name for name in names if any((folder / name).glob(f"*{extension}"))]:
-        cause += f"; pass one of its subfolders ({some_of(parts)})"  # as a diffusers pipeline has
+    parts = [
+        name
+        for name in names
+        if any((folder / name).glob(f"*{extension}"))  # as in a diffusers pipeline
+        or os.path.exists(folder / name / DCP_METADATA)
+    ]
+    if os.path.exists(folder / DCP_METADATA):
+        cause += "; it is a distributed checkpoint, which devbuf.torch.dcp.FileSystemReader loads"
+    elif parts:
+        cause += f"; pass one of its subfolders ({some_of(parts)})"
     raise FileNotFoundError(errno.ENOENT, cause, str(folder))

@@ -14,11 +14,11 @@ from typing import Any
 import torch
 
 import devbuf
-from devbuf._checkpoints.folders import BIN, find_model
+from devbuf._checkpoints.folders import BIN, DCP_METADATA, find_model
 from devbuf._checkpoints.index import LFS_POINTER, LFS_REMEDY
-from devbuf._checkpoints.stored import open_files
+from devbuf._checkpoints.stored import Stored, open_files
 from devbuf._cli.model_demo import announce, print_results, timed_load
-from devbuf._cli.torch_sources import METADATA, distributed_folder
+from devbuf._cli.torch_sources import distributed_folder
 from devbuf.torch import _pickles, _zips, load
 
 
@@ -48,6 +48,18 @@ def count_tensors(obj: object) -> int:
     return sum(not it.is_meta for _, it in _pickles.tensors_in(obj))
 
 
+def verify_unloaded(stored: Stored) -> None:
+    """The checksums are the zip's, so they can be verified even if the pickle is not safe."""
+    guarded = [it for it in stored.files.values() if has_checksums(it.buffer)]
+    for file in guarded:
+        try:
+            _pickles.verify_in_file(file.buffer, _zips.read_records(file.buffer))
+        except ValueError as problem:
+            raise ValueError(f"{file.path}: {problem}") from None
+    if len(guarded) == len(stored.files):
+        print("crc32    verified without loading: the checksums hold", flush=True)
+
+
 def demonstrate_saved(device: devbuf.Device, path: Path) -> None:
     stored = open_files(path)
     for file in stored.files.values():
@@ -57,7 +69,11 @@ def demonstrate_saved(device: devbuf.Device, path: Path) -> None:
             raise ValueError(f"{file.path}: {LFS_REMEDY if first == LFS_POINTER else cause}")
     size = sum(it.buffer.nbytes for it in stored.files.values())
     announce(device, path, size)
-    obj, timing = timed_load(device, size, lambda it: load(path, str(device), progress=it))
+    try:
+        obj, timing = timed_load(device, size, lambda it: load(path, str(device), progress=it))
+    except pickle.UnpicklingError:
+        verify_unloaded(stored)
+        raise
     guarded = {shard for shard, file in stored.files.items() if has_checksums(file.buffer)}
     if stored.index:
         verified = count_tensors([obj[it] for it in obj if stored.shard_of(it) in guarded])
@@ -113,7 +129,7 @@ def read_metadata(path: Path) -> tuple[Any, int]:
     from devbuf.torch.dcp import _metadata
 
     if not path.is_file():
-        raise ValueError(f"{path.parent} has no {METADATA}; its save or its download is unfinished")
+        raise ValueError(f"{path.parent} has no {path.name}; its save or download is unfinished")
     _metadata.verify(path)
     try:
         metadata = MetadataUnpickler(io.BytesIO(path.read_bytes())).load()
@@ -159,7 +175,7 @@ def loader_of(folder: Path, metadata: Any, device: str) -> Callable[[object], tu
 
 
 def demonstrate_distributed(device: devbuf.Device, folder: Path) -> None:
-    metadata, size = read_metadata(folder / METADATA)
+    metadata, size = read_metadata(folder / DCP_METADATA)
     announce(device, folder, size)
     try:
         (tensors, items), timing = timed_load(

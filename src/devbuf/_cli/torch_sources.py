@@ -5,11 +5,11 @@ from __future__ import annotations
 import re
 from pathlib import Path
 
-from devbuf._checkpoints.folders import BIN, BIN_STEMS, has_only_pickles
+from devbuf._checkpoints.folders import BIN, BIN_STEMS, DCP_METADATA, has_only_pickles
 from devbuf._checkpoints.index import is_index
 from devbuf.safetensors._checkpoint import EXTENSION
 
-METADATA, DISTCP = ".metadata", ".distcp"
+DISTCP = ".distcp"
 # A zip of torch.save opens with its pickle, and the format before that with a magic number.
 _OPENING = re.compile(rb"PK\x03\x04.{26}[^/]*/data\.pkl|\x80.{1,10}\x8a\x0al\xfc\x9cF", re.DOTALL)
 
@@ -17,10 +17,9 @@ _OPENING = re.compile(rb"PK\x03\x04.{26}[^/]*/data\.pkl|\x80.{1,10}\x8a\x0al\xfc
 def distributed_folder(path: Path) -> Path | None:
     """The distributed checkpoint that the path is, or is a file of."""
     if path.is_dir():
-        return path if (path / METADATA).is_file() or any(path.glob(f"*{DISTCP}")) else None
-    return (
-        path.parent if path.is_file() and (path.name == METADATA or path.suffix == DISTCP) else None
-    )
+        return path if (path / DCP_METADATA).is_file() or any(path.glob(f"*{DISTCP}")) else None
+    is_part = path.is_file() and (path.name == DCP_METADATA or path.suffix == DISTCP)
+    return path.parent if is_part else None
 
 
 def needs_pytorch(path: Path) -> bool:

@@ -44,7 +44,7 @@ def save(
     target = as_path(path, "path")
     state: Any = obj.state_dict() if isinstance(obj, torch.nn.Module) else obj
     if max_shard_bytes is not None or target.name.endswith(EXTENSION):
-        check_mapping(state, "obj")
+        _check_flat(state)
         if isinstance(obj, torch.nn.Module) and (ties := _ties_in(state)):
             state = {name: it for name, it in state.items() if name not in ties}
             metadata = {**ties, **(metadata or {})}
@@ -70,6 +70,16 @@ def save(
         pieces = _zips.frame(zip(records, arrays, checksums_of(arrays)))
         with commits.replacing_file(target.absolute(), target.suffix or ".pt", sync) as draft:
             _write(pieces, draft, sync, progress)
+
+
+def _check_flat(state: Any) -> None:
+    check_mapping(state, "obj")
+    for name, it in state.items():
+        if isinstance(it, (Mapping, list, tuple, str, int, float, type(None))):
+            raise TypeError(
+                f"tensor {name!r} is of type {type(it).__name__}, but safetensors holds only a flat"
+                " mapping of tensors; save other state to a .pt file"
+            )
 
 
 def _write(pieces: list[Array], path: Path, sync: bool, progress: Progress) -> None:

@@ -20,8 +20,9 @@ from torch.distributed.checkpoint.filesystem import FileSystem
 
 from devbuf._checkpoints import commits
 from devbuf._checkpoints.drafts import INDEX_DRAFT, drafts_for, lasting_drafts, sync_folder
+from devbuf._checkpoints.folders import DCP_METADATA
 
-METADATA = ".metadata"
+METADATA = DCP_METADATA
 EXTENSION = ".distcp"
 # Searching the pickle for these is quicker than loading it, runs none of its code, and cannot give
 # a path that leaves the folder. It finds PyTorch's names and devbuf's.
