@@ -224,20 +224,7 @@ def test_deleter_runs_once_after_the_last_use(device, kind):
     buffer.close()
     assert noted.calls == []
     del piece
-    # The reaper is awake after queued work, and may take the release before this thread does.
-    assert noted.wait() == [5] and backing.tobytes() == b"\x09" * 4
-
-
-def test_deleter_runs_within_close_while_nothing_is_in_the_background():
-    code = """
-        import ctypes
-        from support import c_api as c
-        backing, noted = ctypes.create_string_buffer(4), c.Recorder()
-        lent = c.Piece(1, None, ctypes.addressof(backing), 4)
-        c.table.wrap_buffer(c.API, ctypes.byref(lent), noted.deleter, 5).close()
-        print(noted.calls)
-    """
-    assert output_of(code) == "[5]"
+    assert noted.calls == [5] and backing.tobytes() == b"\x09" * 4
 
 
 def test_deleter_waits_for_queued_work(gpu, any_stream, made):

@@ -243,6 +243,26 @@ def test_sixteen_threads_race_closes_against_every_use(device):
     assert [it.tobytes() for it in slots] == [bytes([slot]) * size for slot in range(8)]
 
 
+@pytest.mark.parametrize("exported", [False, True])
+@pytest.mark.parametrize("ending", ["close", "del", "a view's release"])
+def test_a_pin_ends_with_its_buffer_while_other_threads_release_theirs(gpu, ending, exported):
+    def work(_):
+        for _ in range(150):
+            with mmap.mmap(-1, 4 * KIB) as mapping:  # which cannot close while it is exported
+                pinned = devbuf.Buffer.pin(mapping)
+                assert not exported or pinned.ptr
+                if ending == "close":
+                    pinned.close()
+                elif ending == "del":
+                    del pinned
+                else:
+                    with memoryview(pinned):
+                        pinned.close()
+        return mapping.closed
+
+    assert all(on_threads(4, work))
+
+
 class Interrupt(Exception):
     pass
 

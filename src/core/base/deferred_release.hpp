@@ -45,6 +45,12 @@ class release_list : immovable {
   }
   bool running() const noexcept { return runners_ != 0; }
 
+  void move_to(release_list& other) noexcept {
+    for (deferred_release* item = head_.exchange(nullptr); item;) {
+      other.add(*std::exchange(item, item->next_));
+    }
+  }
+
   // In a forked child: drops the list, since the parent's driver objects must be left alone.
   void forget() noexcept {
     head_ = nullptr;
@@ -55,6 +61,52 @@ class release_list : immovable {
   friend class gil_release_list;
   std::atomic<deferred_release*> head_{nullptr};
   std::atomic<unsigned> runners_{0};
+};
+
+// Releases that one thread keeps to itself, so that it knows when they are over. On a common list,
+// another thread could take them and finish later.
+struct private_releases {
+  release_list driver;
+  release_list blocking;
+};
+
+// While it lives, what this thread adds to the common lists goes to `lists` instead. Nothing within
+// it may wait for a release, or call Python.
+class release_diversion : immovable {
+ public:
+  explicit release_diversion(private_releases& lists) noexcept
+      : outer_(std::exchange(current_, &lists)) {
+    count_.fetch_add(1, std::memory_order_relaxed);
+  }
+  ~release_diversion() {
+    current_ = outer_;
+    count_.fetch_sub(1, std::memory_order_relaxed);
+  }
+
+  // The count is read first, since a thread's first use of a thread_local allocates.
+  static private_releases* current() noexcept {
+    return count_.load(std::memory_order_relaxed) == 0 ? nullptr : current_;
+  }
+
+ private:
+  static constinit inline std::atomic<unsigned> count_{0};
+  static constinit inline thread_local private_releases* current_ = nullptr;
+  private_releases* outer_;
+};
+
+// A list that every thread adds to, except within a release_diversion.
+class common_release_list : public release_list {
+ public:
+  explicit constexpr common_release_list(release_list private_releases::* twin) noexcept
+      : twin_(twin) {}
+
+  void add(deferred_release& item) noexcept {
+    private_releases* const own = release_diversion::current();
+    (own ? own->*twin_ : *this).add(item);
+  }
+
+ private:
+  release_list private_releases::* twin_;
 };
 
 // The list of releases that need the GIL. Any thread may add, and the GIL, or what stands in for
@@ -89,11 +141,11 @@ class gil_release_list : immovable {
 namespace deferred {
 
 // Releases that make quick driver calls. They need the GIL released.
-inline constinit release_list driver;
+inline constinit common_release_list driver{&private_releases::driver};
 // Unpinning and freeing, which can wait for the whole device. A wait never runs them, and neither
 // does a release on an event loop. Only a call that cannot go on without them does: trim(), pinning
 // the same range again, or an allocation that has run out of memory.
-inline constinit release_list blocking;
+inline constinit common_release_list blocking{&private_releases::blocking};
 // Releases that need the GIL.
 inline constinit gil_release_list python;
 

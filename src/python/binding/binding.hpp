@@ -95,7 +95,11 @@ void deallocate(PyObject* object) noexcept {
   if constexpr (collected) PyObject_GC_UnTrack(object);
   if (free_threaded || self.weak_references) PyObject_ClearWeakRefs(object);
   unpinning when = unpinning::later;
-  if constexpr (requires { self.when_to_unpin(); }) when = self.when_to_unpin();
+  intrusive_ptr<memory_owner> owner;
+  if constexpr (requires { self.when_to_unpin(); }) {
+    when = self.when_to_unpin();
+    owner = std::move(self.owner);
+  }
   std::destroy_at(&self);
   note_entering_python();
   if (collected) {
@@ -104,7 +108,7 @@ void deallocate(PyObject* object) noexcept {
     PyObject_Free(object);
   }
   decref(reinterpret_cast<PyObject*>(type));
-  run_deferred(when);
+  give_up(std::move(owner), when);
 }
 
 // A bound function's first parameter is its object for a method, `state&` for a function of the

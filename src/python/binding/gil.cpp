@@ -26,6 +26,16 @@ bool on_event_loop() noexcept {
   return running;
 }
 
+// A Python release may drop a pinned Buffer, which usually unpins at once. But the release may be
+// part of a wait, and a wait must never unpin.
+bool may_block_here() noexcept { return !in_python_release() && !on_event_loop(); }
+
+// The first run only finds exported memory to be idle, and the second frees it.
+void run_driver_releases(release_list& list) noexcept {
+  list.run();
+  list.run();
+}
+
 }  // namespace
 
 void released_gil::poll() {
@@ -42,13 +52,9 @@ void run_deferred_now(unpinning when) noexcept {
   if (python_releases_pending()) run_python_releases();
   // At exit the driver's objects are leaked.
   if (process_exiting || (!deferred::driver.pending() && !deferred::blocking.pending())) return;
-  // A Python release may drop a pinned Buffer, which usually unpins at once. But the release may be
-  // part of a wait, and a wait must never unpin.
-  const bool may_block = when == unpinning::now && !in_python_release() && !on_event_loop();
+  const bool may_block = when == unpinning::now && may_block_here();
   without_gil([&](cancel_token&) {
-    // The first run only finds exported memory to be idle, and the second frees it.
-    deferred::driver.run();
-    deferred::driver.run();
+    run_driver_releases(deferred::driver);
     if (may_block) {
       deferred::blocking.run();
     } else {
@@ -57,6 +63,26 @@ void run_deferred_now(unpinning when) noexcept {
     if (deferred::driver.pending() || deferred::blocking.pending()) reaper::wake();
   });
   if (python_releases_pending()) run_python_releases();
+}
+
+void release_promptly(intrusive_ptr<memory_owner> owner) noexcept {
+  private_releases own;
+  {
+    const release_diversion diversion(own);
+    owner = {};
+  }
+  if (!own.driver.pending() && !own.blocking.pending()) return;
+  if (!process_exiting && may_block_here()) {
+    without_gil([&](cancel_token&) {
+      {
+        const release_diversion diversion(own);
+        run_driver_releases(own.driver);
+      }
+      own.blocking.run();
+    });
+  }
+  own.driver.move_to(deferred::driver);
+  own.blocking.move_to(deferred::blocking);
 }
 
 bool has_gil() noexcept {

@@ -3,6 +3,7 @@
 
 #include <chrono>
 
+#include "core/base/memory_owner.hpp"
 #include "core/base/waiting.hpp"
 #include "python/binding/python_releases.hpp"
 #include "python/binding/ref.hpp"
@@ -85,6 +86,20 @@ void run_deferred_now(unpinning when) noexcept;
 [[gnu::always_inline]] inline void run_deferred(unpinning when = unpinning::later) noexcept {
   if (python_releases_pending() || deferred::driver.pending() || deferred::blocking.pending())
     run_deferred_now(when);
+}
+
+// Drops the reference. If that was the last, this thread runs the releases that follow from it,
+// even those that can block, unless it is on an event loop or within a Python release.
+void release_promptly(intrusive_ptr<memory_owner> owner) noexcept;
+
+// Drops a reference that the user has given up, and then runs the deferred releases.
+[[gnu::always_inline]] inline void give_up(intrusive_ptr<memory_owner>&& owner,
+                                           unpinning when) noexcept {
+  if (when == unpinning::now)
+    release_promptly(std::move(owner));
+  else
+    owner = {};
+  run_deferred(when);
 }
 
 // Whether this thread holds the GIL of a running interpreter. In doubt it says no.

@@ -84,8 +84,9 @@ devbuf_memory* describe(const devbuf_api* api, PyObject* object, const devbuf_st
 void release_now(devbuf_memory* memory) noexcept {
   if (!memory) return;
   const unpinning when = unpinning_for(*memory);
+  intrusive_ptr<memory_owner> owner = std::move(memory->owner);
   delete memory;
-  run_deferred(when);
+  give_up(std::move(owner), when);
 }
 
 int stream_from_object(const devbuf_api* api, PyObject* object, devbuf_stream** result) noexcept {

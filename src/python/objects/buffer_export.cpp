@@ -75,8 +75,8 @@ int get_buffer(PyObject* self, Py_buffer* out, int flags) noexcept {
 
 void release_buffer(PyObject* self, Py_buffer* exported) noexcept {
   const object_guard guard(self);
-  delete static_cast<export_state*>(exported->internal);
-  run_deferred(as<memory_object>(self).when_to_unpin());
+  const std::unique_ptr<export_state> kept(static_cast<export_state*>(exported->internal));
+  give_up(std::move(kept->owner), as<memory_object>(self).when_to_unpin());
 }
 
 }  // namespace devbuf::python

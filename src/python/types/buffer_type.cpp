@@ -40,11 +40,11 @@ void close_buffer(buffer_object& self, PyObject* stream_argument) {
   self.closed = true;
   self.shared = nullptr;
   self.resizable = nullptr;
-  self.owner = {};
+  intrusive_ptr<memory_owner> owner = std::move(self.owner);
   if (self.allocation) stop_sharing(self);  // last, since it runs Python code
   if (written) without_gil([&](cancel_token& stop) { finish_writes(*written, stop); });
   written.reset();
-  run_deferred(self.when_to_unpin());
+  give_up(std::move(owner), self.when_to_unpin());
 }
 
 ref enter(buffer_object& self) {
