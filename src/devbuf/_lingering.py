@@ -68,20 +68,22 @@ def _linger() -> None:
         return
     with contextlib.suppress(OSError):
         Path("/proc/self/comm").write_text(NAME)
-    last_taken = last_free = time.monotonic()
-    while left and (now := time.monotonic()) - last_taken < PATIENCE:
+    # These count only our own pauses. A receiver can get nothing while this process is stopped or
+    # starved, and meanwhile it looks like a thread that only waits.
+    since_taken = since_free = 0.0
+    while left and since_taken < PATIENCE:
         if not _is_only_joining(parent.pid):
-            last_free = now
-        if now - last_taken > GRACE and (
-            now - last_free > GRACE
+            since_free = 0.0
+        if since_taken > GRACE and (
+            since_free > GRACE
             or not parent.is_alive()
             or all(it.sender in _abandoned_feeders() for it in left.values())
         ):
             return
-        time.sleep(0.002 if now - last_taken < GRACE else 0.05)
+        time.sleep(pause := 0.002 if since_taken < GRACE else 0.02)
         before, left = left, _handover.handles()
-        if before.keys() - left.keys():
-            last_taken = time.monotonic()
+        since_taken = 0.0 if before.keys() - left.keys() else since_taken + pause
+        since_free += pause
 
 
 def _add_finalizer(_: object = None) -> None:

@@ -48,6 +48,7 @@ def ends_well(*program):
     "program",
     [
         "read_slowly",
+        "read_from_a_child_that_was_stopped",
         "read_a_pool_late",
         "send_inherited_memory_while_ending",
         "join_while_a_sibling_reads",

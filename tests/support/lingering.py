@@ -7,6 +7,7 @@ A child here would outstay the test, so a program that wrongly waits for one fai
 
 import multiprocessing
 import os
+import signal
 import sys
 import threading
 import time
@@ -56,10 +57,25 @@ def refused(inbox):
 
 def read_slowly():
     """Each handle that is taken renews the child's patience."""
-    _lingering.PATIENCE = 1
+    _lingering.PATIENCE = 2
     queue = fork.Queue()
     child = started(put, queue, 40)
-    take(queue, 40, 0.05)
+    take(queue, 40, 0.1)
+    joined(child)
+
+
+def read_from_a_child_that_was_stopped():
+    """Ctrl-Z may stop it for longer than its patience lasts."""
+    _lingering.PATIENCE = 2
+    queue = fork.Queue()
+    child = started(lambda: queue.put(make_and_tell()))
+    assert begun.wait(PATIENCE)
+    time.sleep(0.1)
+    os.kill(child.pid, signal.SIGSTOP)
+    time.sleep(_lingering.PATIENCE)
+    os.kill(child.pid, signal.SIGCONT)
+    time.sleep(0.1)
+    assert queue.get(timeout=PATIENCE).tobytes() == b"unread"
     joined(child)
 
 
