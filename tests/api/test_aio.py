@@ -12,9 +12,20 @@ import pytest
 
 import devbuf
 from devbuf.aio import Reader, Writer
-from support import KIB, MIB, PATIENCE, eventually, holding, is_exported, noise, output_of, zeros
+from support import (
+    KIB,
+    MIB,
+    PATIENCE,
+    eventually,
+    holding,
+    is_exported,
+    noise,
+    output_of,
+    zeros,
+)
 from support.driver import Gate, Graph
 from support.producers import CudaArray
+from support.sharing import descriptors
 
 
 @pytest.fixture(params=["asyncio", "uvloop"])
@@ -455,14 +466,14 @@ def test_ctrl_c_at_each_step_of_a_wait_loses_no_failure(gpu, driver):
 
 def count_eventfds():
     gc.collect()
-    return sum("eventfd" in os.path.realpath(it.path) for it in os.scandir("/proc/self/fd"))
+    return sum("eventfd" in it for it in descriptors())
 
 
 @pytest.mark.parametrize("finish_first", [False, True])
 def test_closed_loop_leaks_nothing(run, gpu, finish_first):
     data, buffer, stream = bytearray(noise(MIB)), zeros(MIB, gpu), devbuf.Stream(gpu)
     with Gate(stream) as gate:
-        descriptors = count_eventfds()
+        before = count_eventfds()
 
         @run
         async def _():
@@ -473,7 +484,7 @@ def test_closed_loop_leaks_nothing(run, gpu, finish_first):
                 stream.synchronize()
 
     assert eventually(lambda: not is_exported(data)) and buffer.tobytes() == data
-    assert eventually(lambda: count_eventfds() <= descriptors)
+    assert eventually(lambda: count_eventfds() <= before)
 
 
 def test_close_on_a_loop_leaves_unpinning_to_the_background(run, driver):

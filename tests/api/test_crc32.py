@@ -26,7 +26,7 @@ from support.disk import SMALL_CHUNKS, file_of
 from support.driver import ForeignStream, Gate, Graph
 from support.layouts import EVERYDAY
 from support.producers import CudaArray
-from support.signals import interrupting
+from support.signals import interrupting, press_ctrl_c
 
 DATA = noise(64 * KIB + 64)
 CRC = zlib.crc32(DATA)
@@ -274,14 +274,10 @@ def test_a_capture_is_refused_and_stays_valid(gpu, foreign):
     assert crc32(memory, stream=foreign) == zlib.crc32(b"\7" * 64)
 
 
-def interrupt():
-    raise KeyboardInterrupt
-
-
 def test_ctrl_c_ends_the_wait_and_the_kernel_keeps_its_memory(gpu, warm):
     memory, host = holding(DATA, gpu), bytearray(DATA)
     with Gate(ForeignStream(0)):
-        with pytest.raises(KeyboardInterrupt), interrupting(interrupt):
+        with pytest.raises(KeyboardInterrupt), interrupting(press_ctrl_c):
             crc32_batch([memory, host])
         assert not is_exported(host)
         before = gpu.stats()["device"]["in_use"]
@@ -293,7 +289,7 @@ def test_ctrl_c_ends_the_wait_and_the_kernel_keeps_its_memory(gpu, warm):
 
 def test_ctrl_c_ends_a_source_that_is_all_but_endless(device):
     endless = zeros(64, device).view("u1", (1 << 50, 64), strides=(0, 1))
-    with tuned(crc_copy_max=4 * KIB), pytest.raises(KeyboardInterrupt), interrupting(interrupt):
+    with tuned(crc_copy_max=4 * KIB), pytest.raises(KeyboardInterrupt), interrupting(press_ctrl_c):
         crc32(endless)
 
 

@@ -10,7 +10,7 @@ import pytest
 
 import devbuf
 from devbuf import Buffer
-from support import KINDS, MIB, holding, noise, output_of, python
+from support import KINDS, MIB, eventually, holding, noise, output_of, python
 from support.driver import Gate, Graph, call, context, make
 
 READ_MOSTLY, PREFERRED, LAST_PREFETCH = 1, 2, 4
@@ -115,10 +115,8 @@ def test_stats_follow_each_kind(device, kind, extra):
     assert during["in_use"] == before[kind_now]["in_use"] + 4 * MIB <= during["peak"]
     buffer.close()
     cached = 4 * MIB * (home.is_cuda and not extra)
-    assert home.stats() == {
-        **before,
-        kind_now: {**before[kind_now], "cached": cached, "peak": during["peak"]},
-    }
+    after = {**before, kind_now: {**before[kind_now], "cached": cached, "peak": during["peak"]}}
+    assert eventually(lambda: home.stats() == after)
 
 
 def test_stats_count_staging_and_scratch(gpu):

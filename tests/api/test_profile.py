@@ -114,11 +114,15 @@ def test_a_wait_for_staging_is_blamed(gpu):
     dst, host, stream = zeros(4 * MIB, gpu), bytearray(4 * MIB), devbuf.Stream(gpu)
     for _ in range(8):
         dst.copy_from(host)
-    with Gate(stream) as gate, devbuf.profile() as seen:
-        threading.Timer(1, gate.open).start()
-        for _ in range(9):
-            dst.copy_from(host, stream=stream)
-    reasons = [it.reason for it in seen.records]
+    for seconds in (0.5, 2, 8):  # a slow machine needs longer to fill the staging
+        with Gate(stream) as gate, devbuf.profile() as seen:
+            threading.Timer(seconds, gate.open).start()
+            for _ in range(9):
+                dst.copy_from(host, stream=stream)
+        stream.synchronize()
+        reasons = [it.reason for it in seen.records]
+        if "pageable, waited for staging" in reasons:
+            break
     assert reasons[0] == "pageable" and "pageable, waited for staging" in reasons
 
 

@@ -5,7 +5,7 @@ import types
 import pytest
 
 import devbuf
-from support import holding, noise, zeros
+from support import eventually, holding, noise, zeros
 from support.driver import ForeignStream, Gate, call, make
 
 
@@ -182,9 +182,10 @@ def test_one_event_covers_many_calls_on_a_private_stream(driver, gpu, foreign):
 
 
 def test_dropped_stream_is_destroyed(driver, gpu):
-    with driver.counting("cuStreamDestroy") as counts:
-        devbuf.Stream(gpu)
-    assert counts["cuStreamDestroy"] >= 1
+    gpu.trim()  # so that no earlier stream is still to be destroyed
+    before = driver.calls("cuStreamDestroy")
+    devbuf.Stream(gpu)
+    assert eventually(lambda: driver.calls("cuStreamDestroy") > before)
 
 
 @pytest.mark.parametrize("handle", [0, 2])

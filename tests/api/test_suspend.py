@@ -10,7 +10,7 @@ import pytest
 
 import devbuf
 from devbuf import Buffer
-from support import MIB, holding, noise, output_of, tuned
+from support import MIB, eventually, holding, noise, output_of, tuned
 from support.disk import SMALL_CHUNKS
 from support.driver import Gate, Graph
 
@@ -62,7 +62,7 @@ def test_the_memory_goes_back_and_so_does_the_saved_copy(gpu, keep, ending):
     buffer.suspend(keep=keep)
     assert now() == (on_gpu, on_host + 4 * MIB * keep)
     ending(buffer)
-    assert now() == (on_gpu + 4 * MIB * (ending is Buffer.resume), on_host)
+    assert eventually(lambda: now() == (on_gpu + 4 * MIB * (ending is Buffer.resume), on_host))
 
 
 async def write_to(memory):
@@ -143,14 +143,14 @@ def test_it_waits_for_other_libraries_and_for_jobs(gpu, foreign):
 
 def test_ctrl_c_ends_the_wait_and_changes_nothing(gpu):
     code = """
-        import os, signal, threading, devbuf
+        import signal, devbuf
         from support.driver import Gate
         buffer = devbuf.Buffer(8, suspendable=True)
         buffer.fill(1)
-        signal.signal(signal.SIGINT, signal.default_int_handler)
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
         with Gate():
-            threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGINT)).start()
             try:
+                signal.setitimer(signal.ITIMER_REAL, 0.05)
                 buffer.suspend()
             except KeyboardInterrupt:
                 print(buffer.suspended)

@@ -28,6 +28,7 @@ from transformers import AutoModel, AutoModelForCausalLM, core_model_loading, mo
 import devbuf.transformers
 from devbuf.torch import _mover, _pretrained
 from devbuf.transformers import enabled
+from support.sharing import descriptors
 from support.torch_objects import facts, flip_a_bit_of
 
 SIZES = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
@@ -419,8 +420,7 @@ def test_nothing_more_than_stock_stays_on_the_gpu(saved, real_gpu):
 
 
 def open_under(folder):
-    links = [os.path.realpath(f"/proc/self/fd/{it}") for it in os.listdir("/proc/self/fd")]
-    return [it for it in links if it.startswith(str(folder))]
+    return [it for it in descriptors() if it.startswith(str(folder))]
 
 
 @pytest.mark.parametrize("error", [torch.OutOfMemoryError, KeyboardInterrupt])

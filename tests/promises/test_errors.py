@@ -225,6 +225,7 @@ def test_failure_of_a_dropped_stream_is_printed(driver):
                 Controls().fail("cuMemsetD8Async")
                 buffer.fill(7, stream=stream)
             await written
+            buffer[:1].copy_from(b"x", stream=stream)  # waits for the fill, and raises nothing
         asyncio.run(main())
         import time; time.sleep(0.5)
         devbuf.default_device().trim()

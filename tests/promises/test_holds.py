@@ -69,7 +69,7 @@ def test_export_that_is_the_only_owner_outlasts_the_work(gpu, any_stream, make, 
         target.copy_from(producer, stream=any_stream)
         assert producer.deleted == 0
     any_stream.synchronize()
-    assert producer.deleted == 1 and target.tobytes() == noise(64)
+    assert eventually(lambda: producer.deleted == 1) and target.tobytes() == noise(64)
 
 
 def test_memory_can_be_pinned_again_at_once(gpu):
@@ -124,7 +124,7 @@ def test_release_that_stalls_on_another_thread_holds_up_no_other(gpu):
         def delete(self, tensor):
             if not stalled.is_set():
                 stalled.set()
-                resume.wait(PATIENCE)
+                resume.wait(2 * PATIENCE)
             super().delete(tensor)
 
     buffer, stream = zeros(64, gpu), devbuf.Stream(gpu)
@@ -136,10 +136,10 @@ def test_release_that_stalls_on_another_thread_holds_up_no_other(gpu):
         waiter.start()
     assert stalled.wait(PATIENCE)
     stream.synchronize()
-    released = sum(it.deleted for it in arrays)
+    others_released = eventually(lambda: sum(it.deleted for it in arrays) == 2)
     resume.set()
     waiter.join()
-    assert released == 2 and eventually(lambda: all(it.deleted == 1 for it in arrays))
+    assert others_released and eventually(lambda: all(it.deleted == 1 for it in arrays))
 
 
 def test_dropped_stream_keeps_its_holds(gpu):

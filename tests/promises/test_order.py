@@ -1,8 +1,6 @@
 """Promises 1 and 4: what a call comes after."""
 
 import asyncio
-import signal
-import threading
 
 import pytest
 
@@ -11,6 +9,7 @@ from support import KIB, holding, tuned, zeros
 from support.disk import SMALL_CHUNKS
 from support.driver import ForeignStream, Gate
 from support.producers import CudaArray, DLPackArray, ExchangeArray, Legacy, gpus_asked
+from support.signals import interrupting
 
 SEVENS = b"\7" * 64
 GPU_KINDS = ["device", "pinned", "managed"]
@@ -323,19 +322,12 @@ def test_ctrl_c_on_a_stalled_gpu_leaves_nothing_to_overtake_later_work(
         "Batch": lambda: second.run(stream=stream),
         "aio": lambda: asyncio.run(written()),
     }
-    before = signal.signal(signal.SIGUSR1, stop)
-    timer = threading.Timer(0.05, signal.raise_signal, [signal.SIGUSR1])
-    try:
-        with Gate(ForeignStream(1)) as gate:
-            with pytest.raises(Stop):
-                timer.start()
-                calls[call]()
-            spare.fill(1, stream=stream)  # other bytes are not held up
-            stream.synchronize()
-            gate.open_soon()
-            works[later]()
-            (foreign if later == "its producer" else stream).synchronize()
-    finally:
-        timer.join()
-        signal.signal(signal.SIGUSR1, before)
+    with Gate(ForeignStream(1)) as gate:
+        with pytest.raises(Stop), interrupting(stop, 0.05):
+            calls[call]()
+        spare.fill(1, stream=stream)  # other bytes are not held up
+        stream.synchronize()
+        gate.open_soon()
+        works[later]()
+        (foreign if later == "its producer" else stream).synchronize()
     assert buffer.tobytes() == b"\t" * 64

@@ -4,9 +4,7 @@ import concurrent.futures
 import contextlib
 import ctypes
 import mmap
-import os
 import random
-import signal
 import threading
 import weakref
 
@@ -28,6 +26,7 @@ from support import (
 )
 from support.driver import ForeignStream, Gate, call, context, current_context, make
 from support.producers import CudaArray
+from support.signals import interrupting, press_ctrl_c
 
 
 def on_threads(count, work):
@@ -263,26 +262,6 @@ def test_a_pin_ends_with_its_buffer_while_other_threads_release_theirs(gpu, endi
     assert all(on_threads(4, work))
 
 
-class Interrupt(Exception):
-    pass
-
-
-@contextlib.contextmanager
-def interrupted(handler=None):
-    def interrupt(*_):
-        raise Interrupt
-
-    before = signal.signal(signal.SIGUSR1, handler or interrupt)
-    timer = threading.Timer(0.05, signal.raise_signal, [signal.SIGUSR1])
-    try:
-        with pytest.raises(RuntimeError if handler else Interrupt):
-            timer.start()
-            yield
-    finally:
-        timer.join()
-        signal.signal(signal.SIGUSR1, before)
-
-
 @pytest.mark.parametrize("wait", ["stream", "event", "no stream", "download", "upload"])
 def test_signal_ends_a_wait_and_the_work_keeps_its_holds(gpu, any_stream, wait):
     buffer, host = zeros(40 * MIB, gpu), bytearray(b"\1" * (40 * MIB))
@@ -298,7 +277,7 @@ def test_signal_ends_a_wait_and_the_work_keeps_its_holds(gpu, any_stream, wait):
     with Gate(any_stream):
         devbuf.fill(array, 7, stream=any_stream)
         del array
-        with interrupted():
+        with pytest.raises(KeyboardInterrupt), interrupting(press_ctrl_c, 0.05):
             waits[wait]()
         assert alive() is not None and not is_exported(host)
     any_stream.synchronize()
@@ -309,7 +288,7 @@ def test_signal_ends_a_wait_and_the_work_keeps_its_holds(gpu, any_stream, wait):
 
 def test_signal_handler_cannot_deadlock_on_the_interrupted_stream(gpu):
     buffer, stream = zeros(64, gpu), devbuf.Stream(gpu)
-    with Gate(stream), interrupted(lambda *_: stream.synchronize()):
+    with Gate(stream), pytest.raises(RuntimeError), interrupting(stream.synchronize, 0.05):
         buffer.copy_to(bytearray(64), stream=stream)
 
 
@@ -319,16 +298,10 @@ def test_ctrl_c_ends_a_long_staged_copy_that_is_making_progress(gpu, direction):
     size, stream = 256 * MIB, devbuf.Stream(gpu)
     buffer, host = devbuf.Buffer(size, gpu), bytearray(size)
     buffer.fill(7)
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    timer = threading.Timer(0.05, os.kill, [os.getpid(), signal.SIGINT])
-    try:
-        # One small chunk at a time makes it last for seconds.
-        with tuned(chunk_min=KIB, chunk_max=KIB, ring_bytes=KIB), pytest.raises(KeyboardInterrupt):
-            timer.start()
-            (buffer.copy_from if direction == "upload" else buffer.copy_to)(host, stream=stream)
-    finally:
-        timer.join()
-        signal.signal(signal.SIGINT, before)
+    # One small chunk at a time makes it last for seconds.
+    slowly = tuned(chunk_min=KIB, chunk_max=KIB, ring_bytes=KIB)
+    with slowly, pytest.raises(KeyboardInterrupt), interrupting(press_ctrl_c, 0.05):
+        (buffer.copy_from if direction == "upload" else buffer.copy_to)(host, stream=stream)
     if direction == "upload":
         host[::KIB] = b"\x09" * (size // KIB)  # which a source that is read again would show
     with memoryview(host) as whole:
@@ -347,16 +320,9 @@ def test_ctrl_c_ends_a_long_move_within_one_array(forwards):
     array = np.zeros(256 * MIB, "u1")
     array[[1, -2]] = 1
     dst, src = (array[1:], array[:-1]) if forwards else (array[:-1], array[1:])
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    timer = threading.Timer(0.02, os.kill, [os.getpid(), signal.SIGINT])
-    try:
-        # Tiny slices make it last for seconds.
-        with tuned(move_slice=4), pytest.raises(KeyboardInterrupt):
-            timer.start()
-            devbuf.copy(dst, src)
-    finally:
-        timer.join()
-        signal.signal(signal.SIGINT, before)
+    # Tiny slices make it last for seconds.
+    with tuned(move_slice=4), pytest.raises(KeyboardInterrupt), interrupting(press_ctrl_c):
+        devbuf.copy(dst, src)
     assert (array[1], array[-2]) == ((1, 0) if forwards else (0, 1))
 
 

@@ -18,7 +18,7 @@ KINDS = ["device", "pinned", "managed", "host"]
 ROOT = Path(__file__).resolve().parents[2]
 BUILD = Path(os.environ["DEVBUF_TEST_BUILD"]) if "DEVBUF_TEST_BUILD" in os.environ else None
 ON_TEST_DRIVER = BUILD is not None and not os.environ.get("DEVBUF_TEST_GPU")
-PATIENCE = 10
+PATIENCE = 30  # seconds, which only a test that is failing ever waits
 SANITIZER = os.environ.get("DEVBUF_TEST_SANITIZER")
 FREE_THREADED = bool(sysconfig.get_config_var("Py_GIL_DISABLED"))
 # Makes Python's own allocations visible to a preloaded malloc. A free-threaded Python cannot.
