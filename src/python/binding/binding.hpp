@@ -96,9 +96,11 @@ void deallocate(PyObject* object) noexcept {
   if (free_threaded || self.weak_references) PyObject_ClearWeakRefs(object);
   unpinning when = unpinning::later;
   intrusive_ptr<memory_owner> owner;
+  int ordinal = 0;
   if constexpr (requires { self.when_to_unpin(); }) {
     when = self.when_to_unpin();
     owner = std::move(self.owner);
+    ordinal = self.array.ordinal;
   }
   std::destroy_at(&self);
   note_entering_python();
@@ -108,7 +110,7 @@ void deallocate(PyObject* object) noexcept {
     PyObject_Free(object);
   }
   decref(reinterpret_cast<PyObject*>(type));
-  give_up(std::move(owner), when);
+  give_up(std::move(owner), ordinal, when);
 }
 
 // A bound function's first parameter is its object for a method, `state&` for a function of the

@@ -92,10 +92,11 @@ void run_deferred_now(unpinning when) noexcept;
 // even those that can block, unless it is on an event loop or within a Python release.
 void release_promptly(intrusive_ptr<memory_owner> owner) noexcept;
 
-// Drops a reference that the user has given up, and then runs the deferred releases.
-[[gnu::always_inline]] inline void give_up(intrusive_ptr<memory_owner>&& owner,
+// Drops the user's reference to memory on that device, and then runs the deferred releases.
+[[gnu::always_inline]] inline void give_up(intrusive_ptr<memory_owner>&& owner, int ordinal,
                                            unpinning when) noexcept {
-  if (when == unpinning::now)
+  // Nobody waits for memory that only goes back to an allocator, so that is spared the cost.
+  if (when == unpinning::now && owner && owner->use_count() == 1 && !owner->allocated_on(ordinal))
     release_promptly(std::move(owner));
   else
     owner = {};

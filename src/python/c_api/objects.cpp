@@ -84,9 +84,10 @@ devbuf_memory* describe(const devbuf_api* api, PyObject* object, const devbuf_st
 void release_now(devbuf_memory* memory) noexcept {
   if (!memory) return;
   const unpinning when = unpinning_for(*memory);
+  const int ordinal = memory->array.ordinal;
   intrusive_ptr<memory_owner> owner = std::move(memory->owner);
   delete memory;
-  give_up(std::move(owner), when);
+  give_up(std::move(owner), ordinal, when);
 }
 
 int stream_from_object(const devbuf_api* api, PyObject* object, devbuf_stream** result) noexcept {

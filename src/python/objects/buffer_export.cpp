@@ -76,7 +76,8 @@ int get_buffer(PyObject* self, Py_buffer* out, int flags) noexcept {
 void release_buffer(PyObject* self, Py_buffer* exported) noexcept {
   const object_guard guard(self);
   const std::unique_ptr<export_state> kept(static_cast<export_state*>(exported->internal));
-  give_up(std::move(kept->owner), as<memory_object>(self).when_to_unpin());
+  const memory_object& memory = as<memory_object>(self);
+  give_up(std::move(kept->owner), memory.array.ordinal, memory.when_to_unpin());
 }
 
 }  // namespace devbuf::python

@@ -44,7 +44,7 @@ void close_buffer(buffer_object& self, PyObject* stream_argument) {
   if (self.allocation) stop_sharing(self);  // last, since it runs Python code
   if (written) without_gil([&](cancel_token& stop) { finish_writes(*written, stop); });
   written.reset();
-  give_up(std::move(owner), self.when_to_unpin());
+  give_up(std::move(owner), self.array.ordinal, self.when_to_unpin());
 }
 
 ref enter(buffer_object& self) {
