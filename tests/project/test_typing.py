@@ -122,6 +122,7 @@ def use(buffer: Buffer, mapped: mmap.mmap, capsule: CapsuleType, anything: objec
 """
 
 
+@pytest.mark.starts_programs
 def test_a_type_check_refuses_wrong_operands_devices_and_streams(tmp_path):
     pytest.importorskip("mypy")
     (tmp_path / "program.py").write_text(TYPED_PROGRAM)
