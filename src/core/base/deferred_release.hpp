@@ -23,13 +23,13 @@ class deferred_release {
   deferred_release* next_ = nullptr;
 };
 
-// A lock-free stack that any thread may add to or run. Adding takes no memory either, so it is safe
+// A lock-free stack that any thread may push to or run. Pushing takes no memory, so it is safe
 // in a destructor or a driver callback.
 class release_list : immovable {
  public:
   bool pending() const noexcept { return head_.load(std::memory_order_acquire) != nullptr; }
 
-  void add(deferred_release& item) noexcept {
+  void push(deferred_release& item) noexcept {
     item.next_ = head_.load(std::memory_order_relaxed);
     while (!head_.compare_exchange_weak(item.next_, &item)) {
     }
@@ -47,7 +47,7 @@ class release_list : immovable {
 
   void move_to(release_list& other) noexcept {
     for (deferred_release* item = head_.exchange(nullptr); item;) {
-      other.add(*std::exchange(item, item->next_));
+      other.push(*std::exchange(item, item->next_));
     }
   }
 
@@ -102,7 +102,7 @@ class common_release_list : public release_list {
 
   void add(deferred_release& item) noexcept {
     private_releases* const own = release_diversion::current();
-    (own ? own->*twin_ : *this).add(item);
+    (own ? own->*twin_ : *this).push(item);
   }
 
  private:
@@ -115,7 +115,7 @@ class common_release_list : public release_list {
 class gil_release_list : immovable {
  public:
   bool pending() const noexcept { return added_.pending() || taken_.pending(); }
-  void add(deferred_release& item) noexcept { added_.add(item); }
+  void add(deferred_release& item) noexcept { added_.push(item); }
 
   void run_all() noexcept {
     while (true) {

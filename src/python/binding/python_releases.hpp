@@ -36,7 +36,7 @@ class release_scope : immovable {
 
 // Any thread may call, with or without the GIL.
 inline void defer_python_release(deferred_release& item) noexcept {
-  if (free_threaded && this_thread.collecting) return this_thread.list.add(item);
+  if (free_threaded && this_thread.collecting) return this_thread.list.push(item);
   deferred::python.add(item);
 }
 
