@@ -7,6 +7,7 @@ project(
     'cpp_std=c++20',
     'buildtype=release',
     'b_lto=true',
+    'b_pch=false',
     'warning_level=2',
     # Parsing headers is most of a build. So private names must be unique within each library.
     'unity=on',

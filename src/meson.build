@@ -1,5 +1,6 @@
 source_root = include_directories('.')
 threads = dependency('threads')
+precompiled = 'core/base/precompiled.hpp'
 
 # Only the last target sees Python, and only `cuda` sees CUDA.
 core = static_library(
@@ -60,6 +61,7 @@ core = static_library(
     'core/stream/tracked_queue.cpp',
   ),
   dependencies: threads,
+  cpp_pch: precompiled,
   gnu_symbol_visibility: 'inlineshidden',
 )
 
@@ -76,6 +78,7 @@ host = static_library(
     'host/system_files.cpp',
     'host/thread_count.cpp',
   ),
+  cpp_pch: precompiled,
   gnu_symbol_visibility: 'inlineshidden',
 )
 
@@ -96,7 +99,10 @@ kernel_images = custom_target(
     'cuda/kernels/primitives.hpp',
     'cuda/kernels/tiled_bodies.hpp',
   ),
-  command: [python, embed_kernels, 'compile', '@INPUT@', meson.current_source_dir(), '@OUTPUT@', host_machine.cpu_family()],
+  command: [
+    python, embed_kernels, 'compile', '@INPUT@', meson.current_source_dir(), '@OUTPUT@',
+    get_option('machine_code') ? host_machine.cpu_family() : [],
+  ],
 )
 
 cuda = static_library(
@@ -131,6 +137,7 @@ cuda = static_library(
     'cuda/transfer/two_hops.cpp',
   ),
   dependencies: [cuda_headers, cpp.find_library('dl', required: false)],
+  cpp_pch: precompiled,
   gnu_symbol_visibility: 'inlineshidden',
 )
 
@@ -209,6 +216,7 @@ native = python.extension_module(
   ),
   # Python.h must come before every standard header.
   cpp_args: ['-include', 'Python.h', '-DDEVBUF_VERSION="@0@"'.format(meson.project_version())],
+  cpp_pch: precompiled,
   include_directories: public_headers,
   link_with: [cuda, host, core],
   link_args: link_args,

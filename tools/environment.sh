@@ -82,7 +82,7 @@ for target in json.load(sys.stdin):
     if target["build_by_default"] and path.startswith("tests/"):
         print(path)'
   {
-    meson setup --reconfigure "$1" -Dtests=true -Db_lto=false -Doptimization=1 "${@:2}" &&
+    meson setup --reconfigure "$1" -Dtests=true -Db_lto=false -Doptimization=0 "${@:2}" &&
       meson introspect --targets "$1" | python -c "$pick" "$1" | xargs ninja -C "$1"
   } >"$1.log" 2>&1 || { cat "$1.log" >&2 && fail "the build failed"; }
 }

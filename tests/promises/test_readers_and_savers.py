@@ -18,6 +18,7 @@ from support import PATIENCE, SANITIZER, output_of
 from support.checkpoints import encoded, write_shards
 from support.stopping import CHANGE_NO_FILE, stopped_at
 
+pytestmark = pytest.mark.long
 either_form = pytest.mark.parametrize("sharded", [False, True], ids=["file", "shards"])
 
 

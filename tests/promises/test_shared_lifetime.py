@@ -58,6 +58,7 @@ def ends_well(*program):
 )
 @pytest.mark.forks_among_threads
 @pytest.mark.sweep
+@pytest.mark.starts_programs
 def test_a_child_stays_until_its_handles_are_received(program):
     ends_well(program)
 

@@ -2,7 +2,9 @@
 
     embed_kernels.py include-dir
     embed_kernels.py nvtx-include-dir
-    embed_kernels.py compile KERNELS.cu SOURCE_ROOT OUTPUT.cpp PROCESSOR
+    embed_kernels.py compile KERNELS.cu SOURCE_ROOT OUTPUT.cpp [PROCESSOR]
+
+The machine code is for the GPUs found beside PROCESSOR. Without one, there is only PTX.
 
 NVIDIA's PyPI packages come first, since a 525 driver accepts both the PTX that their NVRTC 12.0
 writes and the machine code that their ptxas 12.9 makes of it.
@@ -92,7 +94,7 @@ def assemble(ptx: str, architectures: list[int]) -> dict[int, bytes]:
 def as_cpp(ptx: str, cubins: dict[int, bytes]) -> str:
     lines = ['#include "cuda/kernels/kernel_images.hpp"', "namespace devbuf::cuda {"]
     lines.append(f'const char* kernel_ptx() noexcept {{ return R"ptx({ptx})ptx"; }}')
-    lines.append("const char* kernel_cubin(int architecture) noexcept {")
+    lines.append("const char* kernel_cubin([[maybe_unused]] int architecture) noexcept {")
     for number, cubin in cubins.items():
         escaped = "".join(map("\\{:o}".format, cubin))
         lines.append(f'alignas(64) static const char sm_{number}[] = "{escaped}";')
@@ -107,10 +109,10 @@ def main(command: str, *arguments: str) -> None:
     if command == "nvtx-include-dir":
         print(find("nvtx", "include/nvtx3/nvToolsExt.h").parents[1])
         return
-    source, source_root, output, processor = arguments
+    source, source_root, output, *processor = arguments
     ptx = compile_ptx(Path(source), Path(source_root))
-    architectures = ARCHITECTURES + (ARM_ARCHITECTURES if processor == "aarch64" else [])
-    Path(output).write_text(as_cpp(ptx, assemble(ptx, architectures)))
+    architectures = ARCHITECTURES + (ARM_ARCHITECTURES if processor == ["aarch64"] else [])
+    Path(output).write_text(as_cpp(ptx, assemble(ptx, architectures) if processor else {}))
 
 
 if __name__ == "__main__":
