@@ -54,7 +54,8 @@ def test_kv_blocks_come_back_in_other_slots(device, tmp_path, on_disk):
 
 def test_step_inputs_arrive_and_the_rest_is_reset(device, monkeypatch):
     monkeypatch.setenv("DEVBUF_DEVICE", str(device))
-    step = runpy.run_path(str(ROOT / "docs/examples/step_inputs.py"))["StepInputs"](8, 2, 3)
+    example = runpy.run_path(str(ROOT / "docs/examples/step_inputs.py"))
+    step = example["StepInputs"](8, 2, 3)
     stream = devbuf.Stream()
     for number in range(2):
         for name, it in step.host.items():
@@ -134,7 +135,8 @@ def test_two_mpi4py_ranks_each_load_their_share(device, tmp_path):
     code = f"""if True:
         import devbuf, os, runpy
         from mpi4py import MPI
-        mine = runpy.run_path({checkpoint.__file__!r})["main"]({str(tmp_path / "a")!r})
+        example = runpy.run_path({checkpoint.__file__!r})
+        mine = example["main"]({str(tmp_path / "a")!r})
         devbuf.safetensors.save(mine, os.path.join({str(tmp_path)!r}, str(MPI.COMM_WORLD.rank)))
     """
     allow_root = {f"OMPI_ALLOW_RUN_AS_ROOT{it}": "1" for it in ("", "_CONFIRM")}

@@ -117,4 +117,7 @@ def on_faulty_disk(test):
 
 if __name__ == "__main__":
     source, name, folder, device = sys.argv[1:]
-    runpy.run_path(source)[name].inner(Disk.under(folder), devbuf.Device(device))
+    # Free-threaded CPython 3.14 can collect the globals of a running function that only the stack
+    # refers to, so a variable keeps them.
+    tests = runpy.run_path(source)
+    tests[name].inner(Disk.under(folder), devbuf.Device(device))
