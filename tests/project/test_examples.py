@@ -2,31 +2,29 @@
 
 import asyncio
 import os
-import runpy
 import shutil
 import socket
 import struct
 import subprocess
 import sys
-import types
 
 import numpy as np
 import pytest
 
 import devbuf
-from support import KIB, ROOT, holding, noise, zeros
+from support import KIB, ROOT, holding, noise, script_at, zeros
 from support.checkpoints import facts, tensor
 from support.conversions import read, typed
 
 kv_offload, checkpoint, server, collate = (
-    types.SimpleNamespace(**runpy.run_path(str(ROOT / f"docs/examples/{name}.py")))
+    script_at(ROOT / f"docs/examples/{name}.py")
     for name in ("kv_offload", "checkpoint", "server", "collate")
 )
 
 
 def torch_example(name):
     pytest.importorskip("torch")
-    return types.SimpleNamespace(**runpy.run_path(str(ROOT / f"docs/examples/{name}.py")))
+    return script_at(ROOT / f"docs/examples/{name}.py")
 
 
 def torch_on(device):
@@ -54,8 +52,7 @@ def test_kv_blocks_come_back_in_other_slots(device, tmp_path, on_disk):
 
 def test_step_inputs_arrive_and_the_rest_is_reset(device, monkeypatch):
     monkeypatch.setenv("DEVBUF_DEVICE", str(device))
-    example = runpy.run_path(str(ROOT / "docs/examples/step_inputs.py"))
-    step = example["StepInputs"](8, 2, 3)
+    step = script_at(ROOT / "docs/examples/step_inputs.py").StepInputs(8, 2, 3)
     stream = devbuf.Stream()
     for number in range(2):
         for name, it in step.host.items():

@@ -1,15 +1,13 @@
 """The manual's recipes that share memory or give it back, run small."""
 
 import multiprocessing.connection
-import runpy
 import threading
-import types
 
 import numpy as np
 import pytest
 
 import devbuf
-from support import ROOT, holding, noise, output_of
+from support import ROOT, holding, noise, output_of, script_at
 from support.sharing import Peer
 
 EXAMPLES = ROOT / "docs/examples"
@@ -17,7 +15,7 @@ SIZES = {"a": 8, "large": 2504, "empty": 0, "b": 600, "c": 1000, "d": 400}
 
 
 def example(name):
-    return types.SimpleNamespace(**runpy.run_path(str(EXAMPLES / f"{name}.py")))
+    return script_at(EXAMPLES / f"{name}.py")
 
 
 def test_weights_reach_an_unrelated_server(device, tmp_path, monkeypatch):

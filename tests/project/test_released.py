@@ -6,15 +6,13 @@ tests/api/test_pickle.py has its pickles.
 """
 
 import json
-import runpy
 import shutil
-import types
 
 import numpy as np
 import pytest
 
 import devbuf
-from support import ROOT
+from support import ROOT, script_at
 from support.checkpoints import INDEX, facts, small_model
 from support.conversions import typed
 from support.manual import examples_in, run_examples
@@ -23,7 +21,7 @@ RELEASED = ROOT / "tests/project/released"
 
 
 def example(name):
-    return types.SimpleNamespace(**runpy.run_path(str(RELEASED / f"{name}.py")))
+    return script_at(RELEASED / f"{name}.py")
 
 
 @pytest.fixture

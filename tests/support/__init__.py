@@ -3,11 +3,13 @@
 import contextlib
 import os
 import random
+import runpy
 import subprocess
 import sys
 import sysconfig
 import textwrap
 import time
+import types
 from pathlib import Path
 
 import devbuf
@@ -32,6 +34,17 @@ def slow(test):
 
     mark = pytest.mark.skipif(True, reason="slow; set DEVBUF_TEST_SLOW=1")
     return (pytest.mark.timeout(3600) if SLOW else mark)(test)
+
+
+_scripts = []
+
+
+def script_at(path):
+    """Runs a Python file, and returns its names as attributes."""
+    # Free-threaded CPython 3.14 can collect the globals of a running function that only the stack
+    # refers to, so the names are kept for good.
+    _scripts.append(names := types.SimpleNamespace(**runpy.run_path(str(path))))
+    return names
 
 
 def resident_bytes():

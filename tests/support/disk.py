@@ -3,13 +3,12 @@
 import contextlib
 import ctypes
 import os
-import runpy
 import sys
 import threading
 from pathlib import Path
 
 import devbuf
-from support import KIB, PATIENCE, python
+from support import KIB, PATIENCE, python, script_at
 
 # So that a few pages go through several chunks, segments, stripes and threads.
 SMALL_CHUNKS = {
@@ -117,7 +116,4 @@ def on_faulty_disk(test):
 
 if __name__ == "__main__":
     source, name, folder, device = sys.argv[1:]
-    # Free-threaded CPython 3.14 can collect the globals of a running function that only the stack
-    # refers to, so a variable keeps them.
-    tests = runpy.run_path(source)
-    tests[name].inner(Disk.under(folder), devbuf.Device(device))
+    getattr(script_at(source), name).inner(Disk.under(folder), devbuf.Device(device))
