@@ -1,12 +1,11 @@
 """Real models from the Hugging Face Hub. `tools/test --hub` downloads them."""
 
 import os
-import runpy
 
 import pytest
 
 import devbuf
-from support import ROOT
+from support import example
 
 if not os.environ.get("DEVBUF_TEST_HUB"):
     pytest.skip("downloads models; run tools/test --hub", allow_module_level=True)
@@ -63,9 +62,8 @@ def test_a_model_is_loaded_and_saved(tmp_path, name, kind, dtype, shard_bytes):
 
 def test_the_recipe_for_the_meta_device():
     folder, auto = download(SMOL), transformers.AutoModelForCausalLM
-    example = runpy.run_path(str(ROOT / "docs/examples/meta_model.py"))
     config = transformers.AutoConfig.from_pretrained(folder)
-    model = example["load_model"](lambda: auto.from_config(config), folder, WHERE)
+    model = example("meta_model").load_model(lambda: auto.from_config(config), folder, WHERE)
     assert not model.training
     assert torch.equal(logits(model), logits(auto.from_pretrained(folder, dtype=torch.bfloat16)))
 

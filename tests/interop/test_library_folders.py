@@ -1,12 +1,10 @@
 """Folders that transformers, diffusers, peft and huggingface_hub really write."""
 
-import runpy
-
 import pytest
 
 import devbuf
 from devbuf._cli.model_demo import demonstrate_model
-from support import ROOT
+from support import example
 
 torch = pytest.importorskip("torch")
 
@@ -86,11 +84,10 @@ def test_a_save_does_not_leave_diffusers_with_the_old_weights(tmp_path, options)
 def test_the_meta_recipe_gives_the_logits_of_from_pretrained(tmp_path):
     """GPT-2 has both dropout and tied weights."""
     transformers = pytest.importorskip("transformers")
-    example = runpy.run_path(str(ROOT / "docs/examples/meta_model.py"))
     kind, tokens = transformers.GPT2LMHeadModel, torch.arange(8)[None]
     config = transformers.GPT2Config(n_embd=8, n_layer=1, n_head=2, vocab_size=32)
     kind(config).save_pretrained(tmp_path)
-    model = example["load_model"](lambda: kind(config), tmp_path, "cpu")
+    model = example("meta_model").load_model(lambda: kind(config), tmp_path, "cpu")
     torch.testing.assert_close(model(tokens).logits, kind.from_pretrained(tmp_path)(tokens).logits)
 
 

@@ -12,19 +12,18 @@ import numpy as np
 import pytest
 
 import devbuf
-from support import KIB, ROOT, holding, noise, script_at, zeros
+from support import KIB, example, holding, noise, zeros
 from support.checkpoints import facts, tensor
 from support.conversions import read, typed
 
 kv_offload, checkpoint, server, collate = (
-    script_at(ROOT / f"docs/examples/{name}.py")
-    for name in ("kv_offload", "checkpoint", "server", "collate")
+    example(name) for name in ("kv_offload", "checkpoint", "server", "collate")
 )
 
 
 def torch_example(name):
     pytest.importorskip("torch")
-    return script_at(ROOT / f"docs/examples/{name}.py")
+    return example(name)
 
 
 def torch_on(device):
@@ -52,7 +51,7 @@ def test_kv_blocks_come_back_in_other_slots(device, tmp_path, on_disk):
 
 def test_step_inputs_arrive_and_the_rest_is_reset(device, monkeypatch):
     monkeypatch.setenv("DEVBUF_DEVICE", str(device))
-    step = script_at(ROOT / "docs/examples/step_inputs.py").StepInputs(8, 2, 3)
+    step = example("step_inputs").StepInputs(8, 2, 3)
     stream = devbuf.Stream()
     for number in range(2):
         for name, it in step.host.items():

@@ -7,15 +7,11 @@ import numpy as np
 import pytest
 
 import devbuf
-from support import ROOT, holding, noise, output_of, script_at
+from support import ROOT, example, holding, noise, output_of
 from support.sharing import Peer
 
 EXAMPLES = ROOT / "docs/examples"
 SIZES = {"a": 8, "large": 2504, "empty": 0, "b": 600, "c": 1000, "d": 400}
-
-
-def example(name):
-    return script_at(EXAMPLES / f"{name}.py")
 
 
 def test_weights_reach_an_unrelated_server(device, tmp_path, monkeypatch):

@@ -185,8 +185,8 @@ def kill_at_each_step(path, sharded):
 @pytest.mark.forks_among_threads
 def test_a_save_is_killed_at_each_step_and_the_next_clears_up(tmp_path):
     script = f"""
-        import pathlib, runpy
-        run = runpy.run_path({__file__!r})["kill_at_each_step"]
+        import pathlib, support
+        run = support.script_at({__file__!r}).kill_at_each_step
         print(*(run(pathlib.Path({str(tmp_path)!r}, str(it)), it) for it in (False, True)))
     """
     assert output_of(script) == "(0, True) (0, True)"

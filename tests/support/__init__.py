@@ -47,6 +47,11 @@ def script_at(path):
     return names
 
 
+def example(name):
+    """The names in one of the manual's example files."""
+    return script_at(ROOT / f"docs/examples/{name}.py")
+
+
 def resident_bytes():
     return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGESIZE")
 
