@@ -10,9 +10,6 @@
 namespace devbuf::host {
 namespace {
 
-// MADV_POPULATE_WRITE, which the wheel's C library predates. Linux before 5.14 refuses it.
-constexpr int populate_write = 23;
-
 // MADV_COLLAPSE, which the wheel's C library predates. Linux before 6.1 refuses it.
 constexpr int collapse = 25;
 
@@ -31,7 +28,22 @@ bool is_absent(address byte) noexcept {
   return mincore(host_pointer(page_of(byte)), 1, &state) == 0 && (state & 1) == 0;
 }
 
-void populate(extent bytes) noexcept { advise({page_of(bytes.low), bytes.high}, populate_write); }
+// Asking Linux to populate a range holds the lock of the whole address space, so that one thread
+// which allocates meanwhile stalls every worker. That more than doubles the time of a download. A
+// fault locks only its own mapping.
+void populate(extent bytes) noexcept {
+#ifdef __x86_64__
+  const auto page = static_cast<std::size_t>(getpagesize());
+  for (address at = bytes.low; at < bytes.high; at += page - at % page) {
+    __atomic_fetch_or(reinterpret_cast<volatile char*>(at), 0, __ATOMIC_RELAXED);
+  }
+#else
+  // On Arm an atomic write first faults as a read, which loses the huge page.
+  // This is MADV_POPULATE_WRITE, which the wheel's C library predates and Linux 5.14 added.
+  constexpr int populate_write = 23;
+  advise({page_of(bytes.low), bytes.high}, populate_write);
+#endif
+}
 
 bool are_new(extent bytes) noexcept {
   const address edge = bytes.low - bytes.low % huge_page + huge_page;
@@ -49,8 +61,7 @@ void touch_every(std::size_t step, extent bytes) noexcept {
 }
 
 // Most systems never give shared memory huge pages at a fault. They do collapse a range into one on
-// request, if it has a page already. The pages are touched rather than populated by madvise, which
-// would hold up every other thread's mmap meanwhile.
+// request, if it has a page already. Nothing is stored there yet, so a plain write will do.
 void populate_shared(extent bytes) noexcept {
   const auto page = static_cast<std::size_t>(getpagesize());
   // A collapse makes pages as large as one page table maps: 512 MiB, if pages are 64 KiB. It would

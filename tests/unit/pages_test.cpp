@@ -1,5 +1,7 @@
 #include <sys/mman.h>
+#include <unistd.h>
 
+#include <array>
 #include <cstdlib>
 #include <cstring>
 #include <vector>
@@ -70,14 +72,18 @@ TEST(new_pages_are_made_a_window_at_a_time_and_others_never) {
   }
 }
 
-// Old kernels refuse this advice, and qemu accepts it but does nothing.
+// Arm needs this advice. Old kernels refuse it, and qemu accepts it but does nothing.
 bool can_populate() {
+#ifdef __x86_64__
+  return true;
+#else
   constexpr int populate_write = 23;
   void* const page = mmap(nullptr, 1, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   unsigned char state = 0;
   const bool asked = madvise(page, 1, populate_write) == 0 && mincore(page, 1, &state) == 0;
   munmap(page, 1);
   return asked && (state & 1) != 0;
+#endif
 }
 
 TEST(the_system_tells_new_pages_from_used_ones) {
@@ -91,6 +97,21 @@ TEST(the_system_tells_new_pages_from_used_ones) {
   std::memset(start, 1, size);
   EXPECT(!system.are_new({bytes.low + huge_page, bytes.high}));
   munmap(start, size);
+}
+
+TEST(populating_changes_no_byte_and_reaches_only_its_own_pages) {
+  const auto page = static_cast<std::size_t>(getpagesize());
+  auto* const start = static_cast<char*>(
+      mmap(nullptr, 6 * page, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
+  std::memset(start + 2 * page, 7, page);
+  host::system_pages().populate({address_of(start + 2 * page - 1), address_of(start + 5 * page)});
+  std::array<unsigned char, 6> present{};
+  EXPECT(mincore(start, 6 * page, present.data()) == 0);
+  for (std::size_t i = 0; i < present.size(); ++i) {
+    EXPECT(((present[i] & 1) != 0) == (i == 2 || (i >= 1 && i <= 4 && can_populate())));
+  }
+  for (std::size_t at = 0; at < 6 * page; ++at) EXPECT(start[at] == (at / page == 2 ? 7 : 0));
+  munmap(start, 6 * page);
 }
 
 }  // namespace

@@ -19,7 +19,7 @@ struct page_advice {
   // Whether the bytes have no pages behind them yet, and several threads may usefully fault them in
   // at once. It judges by one page, which it may fault in.
   bool (*are_new)(extent bytes) noexcept = [](extent) noexcept { return false; };
-  // Faults in the pages for writing, with one system call.
+  // Faults in the pages for writing.
   void (*populate)(extent bytes) noexcept = [](extent) noexcept {};
   // Faults in whole huge pages of a new shared mapping, as huge pages if the system can. Several
   // threads may do parts of one mapping at once.

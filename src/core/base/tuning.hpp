@@ -165,7 +165,7 @@ inline constexpr std::size_t host_box = 32 * kib;
   X(fault_in_min, 32 * mib)                                                                        \
   /* This much is faulted in at a time, so that a file's pages are not written back empty. */      \
   X(fault_in_window, 256 * mib)                                                                    \
-  /* Only runs of this length are faulted in: one system call then saves sixteen faults. */        \
+  /* Only runs of this length are faulted in, since that can take a system call for each. */       \
   X(fault_in_run_min, 64 * kib)                                                                    \
   /* From this size malloc maps new memory, so tobytes() asks for huge pages. */                   \
   X(huge_bytes_min, 32 * mib)                                                                      \

@@ -64,8 +64,8 @@ void packed_layout::visit(std::size_t begin, std::size_t end, Flat flat, Strided
   }
 }
 
-// Calls `each(extent)` for each contiguous run of the destination that is long enough to be worth a
-// system call.
+// Calls `each(extent)` for each contiguous run of the destination that is long enough to be worth
+// faulting in ahead.
 template <class Run>
 void packed_layout::visit_destination(std::size_t begin, std::size_t end, Run each) const {
   extent run;
