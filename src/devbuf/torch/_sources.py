@@ -182,8 +182,8 @@ def _as_array(name: str, value: Any) -> Any:
 def _become(tensor: torch.Tensor, real: torch.Tensor) -> None:
     """Puts the real tensor wherever the nest refers to this one, and so keeps its ties."""
     real.requires_grad = tensor.requires_grad
-    real.__class__, real.__dict__ = tensor.__class__, tensor.__dict__
-    torch.utils.swap_tensors(tensor, real)
+    # The public swap_tensors() takes ten times as long, to swap the class and attributes too.
+    torch._C._swap_tensor_impl(tensor, real)
     tensor._backward_hooks = collections.OrderedDict()  # which binds them to the new tensor
 
 

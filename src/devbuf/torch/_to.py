@@ -33,7 +33,6 @@ AHEAD_BYTES = 768 << 20
 CONVERTED_MIN_BYTES = 1 << 20
 
 _STOCK_APPLIES = torch.nn.Module._apply, torch.nn.RNNBase._apply
-_META = torch.device("meta")
 _Target = tuple[torch.device, torch.dtype]
 
 
@@ -64,6 +63,10 @@ def _is_worth_it(tensor: torch.Tensor, device: torch.device, dtype: torch.dtype)
     return (tensor.dtype, dtype) in CONVERSIONS
 
 
+def _new_like(old: torch.Tensor, device: torch.device, dtype: torch.dtype) -> torch.Tensor:
+    return with_huge_pages(torch.empty_like(old, dtype=dtype, device=device))
+
+
 class _Nest:
     """Builds the result with empty tensors, and collects the copies that will fill them."""
 
@@ -88,7 +91,7 @@ class _Nest:
             if tracked or not ours:
                 return obj.to(self.device, dtype)
             self.srcs.append(obj)
-            new = with_huge_pages(torch.empty_like(obj, dtype=dtype, device=self.device))
+            new = _new_like(obj, self.device, dtype)
             self.dsts.append(new)
             return new
         return obj if kind in (str, int, float) else self._move_other(obj)
@@ -141,45 +144,45 @@ def _converting_ahead(
     module: Any, convert: Callable[..., torch.Tensor], unknown: set[int]
 ) -> Iterator[Any]:
     @functools.cache
-    def target(device: torch.device, dtype: torch.dtype, axes: int) -> _Target:
+    def probed(device: torch.device, dtype: torch.dtype, axes: int) -> _Target | None:
         # These strides are of no memory format, so asking for any format changes them.
         probe = torch.empty((2,) * axes or 0, dtype=dtype, device=device).transpose(0, -1)
         new = convert(probe)
-        return (new.device, new.dtype) if new.stride() == probe.stride() else (_META, dtype)
+        ours = new.stride() == probe.stride() and new.device.type in PLACES
+        return (new.device, new.dtype) if ours else None
 
-    def target_of(tensor: torch.Tensor) -> _Target:
-        """It is on the meta device if PyTorch has to convert this tensor."""
-        return target(tensor.device, tensor.dtype, tensor.ndim if tensor.ndim in (4, 5) else 0)
-
-    def is_ours(tensor: torch.Tensor) -> bool:
+    def target_of(tensor: torch.Tensor) -> _Target | None:
+        """It is None if PyTorch has to convert this tensor."""
         if not has_plain_bytes(tensor):
-            return False
-        device, dtype = target_of(tensor)
-        return _is_worth_it(tensor, device, dtype) and device.type in PLACES
+            return None
+        target = probed(tensor.device, tensor.dtype, axes if (axes := tensor.ndim) in (4, 5) else 0)
+        return target if target and _is_worth_it(tensor, *target) else None
 
     # Each tensor leaves these as it is done, so that its old memory is freed, as it is by PyTorch.
-    waiting = {id(it): it for it in _tensors_of(module) if id(it) not in unknown and is_ours(it)}
+    waiting = {
+        id(it): (it, *target)
+        for it in _tensors_of(module)
+        if id(it) not in unknown and (target := target_of(it))
+    }
     ready: dict[int, torch.Tensor] = {}
 
     def sizes() -> Iterator[tuple[int, int]]:
         for key in list(waiting):
-            yield key, waiting[key].numel() * target_of(waiting[key])[1].itemsize
-
-    def new_for(old: torch.Tensor) -> torch.Tensor:
-        device, dtype = target_of(old)
-        return with_huge_pages(torch.empty_like(old, dtype=dtype, device=device))
+            yield key, waiting[key][0].numel() * waiting[key][2].itemsize
 
     def start(key: int, mover: Mover) -> tuple[int, torch.Tensor]:
         # devbuf gets each tensor's `data`, since swap_tensors() refuses a tensor that is exported.
-        new = new_for(old := waiting[key].data)
+        tensor, device, dtype = waiting[key]
+        new = _new_like(old := tensor.data, device, dtype)
         mover.add("", new.data, asarray(old))
         return key, new
 
     def quicker(tensor: torch.Tensor) -> torch.Tensor:
         if (key := id(tensor)) not in waiting:
-            if not is_ours(tensor) or (tensor.requires_grad and torch.is_grad_enabled()):
+            target = target_of(tensor)
+            if not target or (tensor.requires_grad and torch.is_grad_enabled()):
                 return convert(tensor)
-            copy_batch([(new := new_for(tensor.data)).data], [tensor.data], cast=True)
+            copy_batch([(new := _new_like(tensor.data, *target)).data], [tensor.data], cast=True)
             return new
         while key not in ready:
             ready.update([next(results)])
@@ -191,13 +194,14 @@ def _converting_ahead(
         yield quicker
 
 
-def _tensors_of(module: Any) -> Iterator[torch.Tensor]:
+def _tensors_of(module: Any) -> list[torch.Tensor]:
     """In the order in which _apply() asks for them."""
-    for child in module.children():
-        yield from _tensors_of(child)
+    found: list[torch.Tensor] = []
+    for child in module.children() if module._modules else ():
+        found += _tensors_of(child)
     for parameter in module._parameters.values():
         if parameter is not None:
-            yield parameter
+            found.append(parameter)
             if parameter.is_leaf and parameter.grad is not None:
-                yield parameter.grad
-    yield from (it for it in module._buffers.values() if it is not None)
+                found.append(parameter.grad)
+    return found + [it for it in module._buffers.values() if it is not None]
