@@ -1,10 +1,13 @@
 """devbuf.torch.dcp beside PyTorch's storage, on one rank. `--match` picks among the titles
 "dcp, MODEL: PART", as in "Llama.*(load|pause)". The files go in the folder for temporary files.
+
+Run as a script, this file is a new process that times one side once it is told to.
 """
 
 import concurrent.futures
 import contextlib
 import gc
+import json
 import mmap
 import os
 import re
@@ -15,16 +18,17 @@ import time
 import traceback
 from pathlib import Path
 
-from processes import host_bytes
+from processes import host_bytes, open_answers, start
 
 import devbuf
 from devbuf._cli.cases import MIB, noise
 from devbuf._cli.harness import library_of, summarise
 
 PARTS = "memory", "load", "save", "durable", "training", "pause"
-# Without --match, these take a little over a minute. All of them would take two.
-USUAL = "Llama.*: (?!memory)|6144.*: (memory|load|pause)"
 STAGINGS = "pinned", "device"
+# The sides that get a process of their own, for each part.
+NEW_SIDES = {"load": ["load"], "save": ["save"], "pause": STAGINGS}
+CACHED, FIRST = "into the page cache", "devbuf, a process's first"
 THREADS = 16
 # The disk's own rate is taken from at most this many bytes.
 DISK_BYTES = 4 << 30
@@ -40,7 +44,8 @@ def models():
 
 
 class Model:
-    """Random tensors. Each side is a generator of `(job, value)`, which checks what it did."""
+    """The same random tensors in every process. Each side is a generator of `(job, value)`, which
+    checks what it did."""
 
     def __init__(self, folder, shapes, device):
         import torch
@@ -51,6 +56,7 @@ class Model:
         self.torch, self.dcp, self.ours = torch, dcp, devbuf.torch.dcp
         self.folder, self.device, self.on_gpu = Path(folder), device, device != "cpu"
         options = {"dtype": torch.bfloat16, "device": device}
+        torch.manual_seed(0)
         self.tensors = {name: torch.rand(it, **options) for name, it in shapes.items()}
         self.state = {"model": self.tensors}
         self.loaded = {"model": {name: torch.zeros(it, **options) for name, it in shapes.items()}}
@@ -59,11 +65,11 @@ class Model:
     def timed(self, call, *arguments, **options):
         if self.on_gpu:
             self.torch.cuda.synchronize()
-        start = time.perf_counter()
+        begun = time.perf_counter()
         result = call(*arguments, **options)
         if self.on_gpu:
             self.torch.cuda.current_stream().synchronize()
-        return result, time.perf_counter() - start
+        return result, time.perf_counter() - begun
 
     def writer(self, sync_files=False, **options):
         return self.ours.FileSystemWriter(self.folder, sync_files=sync_files, **options)
@@ -89,8 +95,11 @@ class Model:
         with concurrent.futures.ThreadPoolExecutor(THREADS) as pool:
             list(pool.map(Path.unlink, filter(Path.is_file, self.folder.iterdir())))
 
-    def loading(self, storage, rounds):
+    def once_saved(self, side):
         self.dcp.save(self.state, storage_writer=self.writer())
+        yield from side
+
+    def loading(self, storage, rounds):
         for _ in range(rounds):
             yield "cached", self.load(storage)
 
@@ -118,12 +127,8 @@ class Model:
         yield job, self.timed(write)[1] * self.nbytes / size
 
     def pausing(self, staging):
-        """The first pause meets empty caches in both allocators, as a process's first does."""
-        if self.on_gpu:
-            self.torch.cuda.empty_cache()
-        devbuf.Device(self.device).trim()
         with contextlib.closing(self.writer(staging=staging)) as writer:
-            for job in ("the first", "later ones", "later ones"):
+            for job in ("the first", *["later ones"] * 3):
                 self.clear()
                 saving, seconds = self.timed(self.dcp.async_save, self.state, storage_writer=writer)
                 saving.result()
@@ -168,19 +173,19 @@ class Model:
             return
         with contextlib.closing(self.writer(True, staging=staging)) as writer:
             saving, steps = self.dcp.async_save(self.state, storage_writer=writer), 0
-            start = time.perf_counter()
+            begun = time.perf_counter()
             while not (steps and saving.done()):
                 step()
                 steps += 1
-            yield "a step", (time.perf_counter() - start) / steps
+            yield "a step", (time.perf_counter() - begun) / steps
             saving.result()
         self.load(self.ours)
 
-    def memory(self, start):
-        """The most that the host holds while the Future that `start` returns is running."""
+    def memory(self, begin):
+        """The most that the host holds while the Future that `begin` returns is running."""
         gc.collect()
         (device := devbuf.Device(self.device)).trim()
-        running = start()
+        running = begin()
         seen = [host_bytes(device)]
         while concurrent.futures.wait([running], 0.002).not_done:
             seen.append(host_bytes(device))
@@ -209,10 +214,17 @@ class Model:
         with concurrent.futures.ThreadPoolExecutor(1) as pool:
             yield from self.memory(lambda: pool.submit(call, *arguments, **options))
 
-    def parts(self):
+    def new_sides(self):
+        return {
+            "load": self.loading(self.ours, 1),
+            "save": self.saving(CACHED, self.writer(), 1),
+            **{it: self.pausing(it) for it in STAGINGS},
+        }
+
+    def parts(self, elsewhere):
         """Memory comes first, before the heap has grown. PyTorch's own calls take seconds, so they
         get one sample each."""
-        cached, durable = "into the page cache", "sync_files=True"
+        durable = "sync_files=True"
         return {
             "memory": {
                 "devbuf load": self.memory_of_load(),
@@ -220,12 +232,14 @@ class Model:
                 **{f"devbuf async_save, {it}": self.memory_of_save(it) for it in STAGINGS},
             },
             "load": {
-                "devbuf, verified": self.loading(self.ours, 3),
-                "PyTorch": self.loading(self.dcp, 1),
+                "devbuf, verified": self.once_saved(self.loading(self.ours, 3)),
+                FIRST: self.once_saved(elsewhere("load")),
+                "PyTorch": self.once_saved(self.loading(self.dcp, 1)),
             },
             "save": {
-                "devbuf": self.saving(cached, self.writer(), 2),
-                "PyTorch, 8 threads": self.saving(cached, self.stock_writer(), 1),
+                "devbuf": self.saving(CACHED, self.writer(), 3),
+                FIRST: elsewhere("save"),
+                "PyTorch, 8 threads": self.saving(CACHED, self.stock_writer(), 1),
             },
             "durable": {
                 "devbuf": self.saving(durable, self.writer(True), 1),
@@ -237,11 +251,25 @@ class Model:
             },
             # This comes last, since PyTorch never gives its pinned memory back.
             "pause": {
-                **{f"devbuf, {it}": self.pausing(it) for it in STAGINGS},
+                **{f"devbuf, {it}": elsewhere(it) for it in STAGINGS},
                 "the bus": self.bus(),
                 "PyTorch, cached and pinned": self.stock_pausing(),
             },
         }
+
+
+def serve(folder, device, side):
+    import torch
+
+    import devbuf.torch.dcp  # noqa: F401
+
+    answers = open_answers()
+    torch.ones(1, device=device).item()
+    print("ready", file=answers)
+    model = Model(folder, json.loads(sys.stdin.readline()), device)
+    gc.freeze()  # as the parent has done for PyTorch's side
+    print(json.dumps(list(model.new_sides()[side])), file=answers)
+    os._exit(0)  # an orderly end takes seconds, and would disturb the next side
 
 
 def part_cases(title, model, sides, **units):
@@ -258,9 +286,16 @@ def part_cases(title, model, sides, **units):
 
 
 def model_cases(title, shapes, device, parts, absent):
-    with tempfile.TemporaryDirectory() as folder:
+    def elsewhere(side):
+        yield from json.loads(children[side].communicate(json.dumps(shapes) + "\n")[0])
+
+    with contextlib.ExitStack() as stack:
+        folder = stack.enter_context(tempfile.TemporaryDirectory())
+        new = [side for part in parts for side in NEW_SIDES.get(part, ())]
+        children = {it: start(stack, __file__, folder, device, it) for it in new}
         model = Model(folder, shapes, device)
-        for part, sides in model.parts().items():
+        assert all(it.stdout.readline() for it in children.values()), "a process failed"
+        for part, sides in model.parts(elsewhere).items():
             if part in parts:
                 sides = {side: it for side, it in sides.items() if library_of(side) not in absent}
                 units = {"unit": "MiB"} if part == "memory" else {}
@@ -270,10 +305,14 @@ def model_cases(title, shapes, device, parts, absent):
 
 def dcp_job(peers):
     device, cuda = str(peers.device), peers.names["torch"].cuda
-    match = peers.options.match or USUAL
+    match = peers.options.match
     # Most programs train on the default stream, which is also that of a background save's thread.
     with cuda.stream(cuda.default_stream()) if peers.device.is_cuda else contextlib.nullcontext():
         for name, shapes in models().items():
             title = f"dcp, {name}"
             if parts := [it for it in PARTS if re.search(match, f"{title}: {it}")]:
                 yield from model_cases(title, shapes, device, parts, peers.absent)
+
+
+if __name__ == "__main__":
+    serve(*sys.argv[1:])

@@ -208,9 +208,7 @@ def serve(folder, device, side):
 def model_cases(title, shapes, device, absent):
     from checkpoint_loaders import LOADERS
 
-    peers = [
-        it for it in LOADERS if library_of(it) not in {*absent, "devbuf"} and "mapped" not in it
-    ]
+    peers = [it for it in LOADERS if library_of(it) not in {*absent, "devbuf"}]
     first, later = {}, {}
     with contextlib.ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory())
