@@ -99,9 +99,10 @@ def test_the_sender_frees_what_a_pool_never_received():
 
 
 @pytest.mark.skip_under("old qemu", reason="it misreports memory use")
+@pytest.mark.timeout(300)  # a real driver is slow while other tests make contexts
 def test_a_thousand_rounds_leave_both_sides_as_they_were(device):
     code = """
-        import multiprocessing, devbuf
+        import faulthandler, multiprocessing, devbuf
         from support import eventually, resident_bytes
         from support.sharing import SHARED_KINDS, descriptors, traces
 
@@ -112,6 +113,7 @@ def test_a_thousand_rounds_leave_both_sides_as_they_were(device):
 
         def play(pipe, first):
             for number in range(1020):
+                faulthandler.dump_traceback_later(90, exit=True)  # tells a hang from slowness
                 if number == 20:
                     pipe.send(None), pipe.recv()
                     before, resident = held(), resident_bytes()
@@ -138,7 +140,7 @@ def test_a_thousand_rounds_leave_both_sides_as_they_were(device):
         child.join()
         assert child.exitcode == 0
     """
-    growth = int(output_of(code, DEVBUF_DEVICE=str(device)))
+    growth = int(output_of(code, timeout=280, DEVBUF_DEVICE=str(device)))
     assert SANITIZER or growth < 8 * MIB
 
 
