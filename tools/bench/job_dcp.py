@@ -16,6 +16,7 @@ import sys
 import tempfile
 import time
 import traceback
+import warnings
 from pathlib import Path
 
 from processes import host_bytes, open_answers, start
@@ -263,6 +264,7 @@ def serve(folder, device, side):
 
     import devbuf.torch.dcp  # noqa: F401
 
+    warnings.simplefilter("ignore")
     answers = open_answers()
     torch.ones(1, device=device).item()
     print("ready", file=answers)

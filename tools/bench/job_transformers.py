@@ -89,6 +89,9 @@ class Loader:
 
 class Job(Loader):
     def build(self, sizes):
+        if self.on_gpu:  # room left in the last model's blocks would hide part of this one's peak
+            gc.collect()
+            self.torch.cuda.empty_cache()
         config = self.config_class(**{"vocab_size": 32000, **sizes})
         with self.torch.device(self.device):
             self.model = self.auto.from_config(config, dtype=self.torch.bfloat16).eval()
