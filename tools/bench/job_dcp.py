@@ -19,7 +19,7 @@ import traceback
 import warnings
 from pathlib import Path
 
-from processes import host_bytes, open_answers, start
+from processes import host_bytes, serve_once, start
 
 import devbuf
 from devbuf._cli.cases import MIB, noise
@@ -259,19 +259,20 @@ class Model:
         }
 
 
-def serve(folder, device, side):
+def prepare(folder, device, side):
     import torch
 
     import devbuf.torch.dcp  # noqa: F401
 
     warnings.simplefilter("ignore")
-    answers = open_answers()
     torch.ones(1, device=device).item()
-    print("ready", file=answers)
-    model = Model(folder, json.loads(sys.stdin.readline()), device)
-    gc.freeze()  # as the parent has done for PyTorch's side
-    print(json.dumps(list(model.new_sides()[side])), file=answers)
-    os._exit(0)  # an orderly end takes seconds, and would disturb the next side
+
+    def timings(shapes):
+        model = Model(folder, json.loads(shapes), device)
+        gc.freeze()  # as the parent has done for PyTorch's side
+        return list(model.new_sides()[side])
+
+    return timings
 
 
 def part_cases(title, model, sides, **units):
@@ -307,14 +308,13 @@ def model_cases(title, shapes, device, parts, absent):
 
 def dcp_job(peers):
     device, cuda = str(peers.device), peers.names["torch"].cuda
-    match = peers.options.match
     # Most programs train on the default stream, which is also that of a background save's thread.
     with cuda.stream(cuda.default_stream()) if peers.device.is_cuda else contextlib.nullcontext():
         for name, shapes in models().items():
             title = f"dcp, {name}"
-            if parts := [it for it in PARTS if re.search(match, f"{title}: {it}")]:
+            if parts := [it for it in PARTS if re.search(peers.options.match, f"{title}: {it}")]:
                 yield from model_cases(title, shapes, device, parts, peers.absent)
 
 
 if __name__ == "__main__":
-    serve(*sys.argv[1:])
+    serve_once(prepare)

@@ -8,14 +8,13 @@ import contextlib
 import functools
 import gc
 import json
-import os
 import re
 import sys
 import tempfile
 import time
 from pathlib import Path
 
-from processes import host_bytes, open_answers, start
+from processes import host_bytes, serve_once, start
 
 import devbuf
 from devbuf._cli.cases import MIB
@@ -195,14 +194,10 @@ class Model:
         return (max(seen) - before[0]) / MIB, (on_gpu() - before[1]) / MIB
 
 
-def serve(folder, device, side):
-    answers = open_answers()
+def prepare(folder, device, side):
     model = Model(folder, device)
     timings = model.new_sides().get(side) or model.peer(side)
-    print("ready", file=answers)
-    sys.stdin.readline()
-    print(json.dumps(list(timings)), file=answers)
-    os._exit(0)  # an orderly end takes seconds, and would disturb the next side
+    return lambda _: list(timings)
 
 
 def model_cases(title, shapes, device, absent):
@@ -295,4 +290,4 @@ def torch_job(peers):
 
 
 if __name__ == "__main__":
-    serve(*sys.argv[1:])
+    serve_once(prepare)

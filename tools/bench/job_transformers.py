@@ -10,6 +10,7 @@ import concurrent.futures
 import contextlib
 import gc
 import importlib.util
+import json
 import mmap
 import os
 import re
@@ -19,7 +20,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from processes import open_answers, start
+from processes import serve_once, start
 
 import devbuf
 from devbuf._cli.cases import MIB
@@ -122,9 +123,9 @@ class Job(Loader):
     def first_loads(self, children):
         times = {}
         for side, child in children.items():
-            seconds, digest = child.communicate("go\n")[0].split()
-            assert int(digest) == self.digest(self.model), f"{side} loaded wrong bytes"
-            times[side] = [float(seconds)]
+            seconds, digest = json.loads(child.communicate("go\n")[0])
+            assert digest == self.digest(self.model), f"{side} loaded wrong bytes"
+            times[side] = [seconds]
         return times
 
     def later_loads(self, **options):
@@ -186,14 +187,14 @@ def read_directly(path, threads=16, chunk=8 * MIB):
     return time.perf_counter() - start
 
 
-def serve(kind, folder, device, side):
-    answers = open_answers()
+def prepare(kind, folder, device, side):
     loader = Loader(kind, folder, device)
-    print("ready", file=answers)
-    sys.stdin.readline()
-    model, seconds = loader.load(side)
-    print(seconds, loader.digest(model), file=answers)
-    os._exit(0)  # an orderly end takes seconds, and would disturb the next side
+
+    def first_load(_):
+        model, seconds = loader.load(side)
+        return seconds, loader.digest(model)
+
+    return first_load
 
 
 def model_cases(title, job, children):
@@ -247,4 +248,4 @@ if __name__ == "__main__":
             print(results[0].case)
             print_table(results)
     else:
-        serve(*sys.argv[1:])
+        serve_once(prepare)

@@ -1,5 +1,6 @@
 """New processes that time a side's first call, and the host memory that a process holds."""
 
+import json
 import os
 import re
 import subprocess
@@ -27,6 +28,16 @@ def open_answers():
     answers = os.fdopen(os.dup(1), "w", 1)
     os.dup2(2, 1)
     return answers
+
+
+def serve_once(prepare):
+    """All that a child does. `prepare` takes its arguments, and returns the work, which takes the
+    parent's line and returns the answer."""
+    answers = open_answers()
+    work = prepare(*sys.argv[1:])
+    print("ready", file=answers)
+    print(json.dumps(work(sys.stdin.readline())), file=answers)
+    os._exit(0)  # an orderly end takes seconds, and would disturb the next side
 
 
 def resident_bytes():
