@@ -18,8 +18,8 @@ def test_weights_reach_an_unrelated_server(device, tmp_path, monkeypatch):
     monkeypatch.setenv("DEVBUF_DEVICE", str(device))
     address, results = str(tmp_path / "socket"), []
     with Peer() as server, multiprocessing.connection.Listener(address) as listener:
-        server("import multiprocessing.connection, runpy")
-        server(f"Server = runpy.run_path('{EXAMPLES}/weight_push.py')['Server']")
+        server("import multiprocessing.connection, support")
+        server("Server = support.example('weight_push').Server")
         server(f"connection = multiprocessing.connection.Client({address!r})")
         server(f"own = {{name: Buffer(n).view('f4') for name, n in sorted({SIZES}.items())}}")
         trainer = example("weight_push").Trainer(listener.accept(), 1000)
