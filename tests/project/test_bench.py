@@ -85,6 +85,14 @@ def test_each_pytorch_job_checks_the_bytes_of_both_sides(where):
     assert len(set(titles)) == 4
 
 
+def test_opening_expects_the_names_in_the_files_order(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "tools/bench")
+    from job_checkpoint import opening
+
+    (case,) = opening(tmp_path, [11])  # layer 10 sorts before layer 2
+    assert [it.side for it in measure(case, (), lambda: None)] == ["devbuf"]
+
+
 @pytest.mark.filterwarnings("ignore:torch.distributed is", "ignore:Detected an existing checkpoint")
 def test_the_dcp_job_has_each_side_and_drops_one_with_wrong_bytes(
     where, tmp_path, monkeypatch, capsys

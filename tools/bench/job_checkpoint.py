@@ -280,9 +280,9 @@ def kv_on_disk(peers, folder, slots=1024, count=64):
     )
 
 
-def opening(folder):
+def opening(folder, counts=(10_000, 100_000)):
     weight = np.zeros((2, 2), "f2")
-    for count in (10_000, 100_000):
+    for count in counts:
         path, opened = folder / f"{count}.safetensors", []
         tensors = {f"model.layers.{i}.mlp.weight": weight for i in range(count)}
         devbuf.safetensors.save(tensors, path, sync=False)
@@ -291,7 +291,7 @@ def opening(folder):
             {"devbuf": devbuf, "path": path, "opened": opened, "gc": gc},
             {"devbuf": "opened.append(devbuf.safetensors.open(path))"},
             before="opened.clear(); gc.enable()",
-            check=lambda opened=opened, tensors=tensors: list(opened[0]) == list(tensors),
+            check=lambda opened=opened, tensors=tensors: list(opened[0]) == sorted(tensors),
             seconds=0,
             samples=2,
         )
