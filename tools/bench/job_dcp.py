@@ -206,7 +206,6 @@ class Model:
         self.load(self.ours)
 
     def memory_of_load(self):
-        self.dcp.save(self.state, storage_writer=self.writer())
         reader = self.ours.FileSystemReader(self.folder)
         yield from self.memory_of(self.dcp.load, self.loaded, storage_reader=reader)
         self.check(self.loaded)
@@ -228,7 +227,7 @@ class Model:
         durable = "sync_files=True"
         return {
             "memory": {
-                "devbuf load": self.memory_of_load(),
+                "devbuf load": self.once_saved(self.memory_of_load()),
                 "devbuf save": self.memory_of_save(),
                 **{f"devbuf async_save, {it}": self.memory_of_save(it) for it in STAGINGS},
             },
